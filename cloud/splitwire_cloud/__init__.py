@@ -1,0 +1,1 @@
+"""The cloud's side of a split. Internal: the public API is the `splitwire` package."""

@@ -1,0 +1,81 @@
+"""Every expected failure. Each message names the cause and, where there is one, the remedy."""
+
+
+class SplitwireError(Exception):
+    """Base class of all errors that splitwire raises on purpose."""
+
+
+class UsageError(SplitwireError, ValueError):
+    """An argument or option has a value that cannot work."""
+
+
+class MissingExtraError(SplitwireError, ImportError):
+    """An optional part of splitwire is not installed."""
+
+
+class ModelError(SplitwireError):
+    """A model cannot be read, or cannot be split correctly."""
+
+
+class CutError(ModelError):
+    """The requested cut is not a legal one."""
+
+
+class SpecError(SplitwireError):
+    """A model spec or label file is invalid, or does not fit the model."""
+
+
+class BundleError(SplitwireError):
+    """A bundle is missing, damaged or of a newer format."""
+
+
+class BundleMismatchError(SplitwireError):
+    """The edge and the server hold halves of different bundles."""
+
+
+class RuntimeUnavailableError(SplitwireError):
+    """A runtime or device cannot be used here, or cannot run this net."""
+
+
+class ListenError(SplitwireError):
+    """The server cannot listen on its address."""
+
+
+class ServerError(SplitwireError):
+    """The server refused a call, or broke the protocol."""
+
+
+class ServerUnavailableError(ServerError, ConnectionError):
+    """The server cannot be reached."""
+
+
+class ModelNotFoundError(ServerError):
+    """The server has no model of that name."""
+
+
+class ForkError(SplitwireError):
+    """A client was used in a forked child, where gRPC would hang."""
+
+
+class FrameError(SplitwireError):
+    """One frame failed. The client and its stream remain usable."""
+
+
+class ImageError(FrameError):
+    """An image or video cannot be read."""
+
+
+class TensorError(FrameError):
+    """Tensors are missing, misnamed, misshapen, damaged or not finite."""
+
+
+class FrameTooLargeError(FrameError):
+    """An encoded frame, or its reply, is larger than the limit on messages."""
+
+
+class FrameTimeoutError(FrameError, TimeoutError):
+    """The server did not answer a frame in time."""
+
+
+class InferenceError(FrameError):
+    """A runtime failed while it ran a net."""

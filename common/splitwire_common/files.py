@@ -1,0 +1,64 @@
+"""Files: content-addressed stores, atomic writes, and text as people save it."""
+
+import codecs
+import contextlib
+import hashlib
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, Protocol
+
+
+class FileStore(Protocol):
+    """Where a bundle's files come from: its archive, the edge's cache, or memory."""
+
+    def read(self, sha256: str) -> bytes:
+        """The content with this hash. Raises BundleError if it is missing or damaged."""
+
+
+class MemoryStore:
+    """Collects the files of a bundle that is being built. Equal content is kept once."""
+
+    def __init__(self) -> None:
+        self._contents: dict[str, bytes] = {}
+
+    def add(self, content: bytes) -> str:
+        sha256 = sha256_of(content)
+        self._contents.setdefault(sha256, content)
+        return sha256
+
+    def read(self, sha256: str) -> bytes:
+        return self._contents[sha256]
+
+
+def sha256_of(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+@contextlib.contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Readers of `path` see the old content or the whole new one, even after a power cut."""
+    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        with partial.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read_text(path: Path) -> str:
+    """Reads UTF-8, or UTF-16 with a byte-order mark, with any line ends. Raises ValueError for others."""
+    content = path.read_bytes()
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is not UTF-8 text; save the file as UTF-8") from error
+    if "\0" in text:
+        raise ValueError("it is not UTF-8 text; save the file as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

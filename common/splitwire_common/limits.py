@@ -1,0 +1,11 @@
+"""Bounds that are checked before memory is allocated. docs/limits.md states them for users."""
+
+MIB = 1 << 20
+
+MAX_IMAGE_PIXELS = 80_000_000
+MAX_INPUT_SIDE = 8192
+DEFAULT_MAX_MESSAGE_BYTES = 64 * MIB
+MAX_UNPACKED_BYTES = 256 * MIB
+MAX_MANIFEST_BYTES = 16 * MIB
+# Protocol buffers, and so ONNX graphs, end at 2 GiB.
+MAX_BUNDLE_BYTES = 2047 * MIB

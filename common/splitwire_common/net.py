@@ -1,0 +1,38 @@
+"""A net: one runnable piece of a model, stored in the form that each runtime reads."""
+
+from typing import Annotated, TypeAlias
+
+from pydantic import StringConstraints
+
+from splitwire_common.schema import Record
+from splitwire_common.tensors import TensorSpec
+
+Sha256: TypeAlias = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
+
+ONNX = "onnx"
+MXNET = "mxnet"
+
+
+class StoredGraph(Record):
+    """A graph file and its weights.
+
+    Each weight is a file of its own, holding raw little-endian values, so that all graphs of a bundle
+    share one copy. The graph file gives its type and shape.
+    """
+
+    graph: Sha256
+    weights: dict[str, Sha256] = {}
+
+    @property
+    def files(self) -> set[str]:
+        return {self.graph, *self.weights.values()}
+
+
+class Net(Record):
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    # Whether axis 0 of every input and output may hold several frames.
+    batchable: bool = False
+    # Both by graph format. `unsupported` says why a format is absent.
+    graphs: dict[str, StoredGraph]
+    unsupported: dict[str, str] = {}

@@ -1,0 +1,1 @@
+"""The interface of all runtimes, and the one that both ends have."""

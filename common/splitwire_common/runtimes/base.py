@@ -1,0 +1,88 @@
+"""What every runtime does, whatever library executes the graph."""
+
+import abc
+import re
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from splitwire_common.errors import (
+    InferenceError,
+    RuntimeUnavailableError,
+    SplitwireError,
+    TensorError,
+    UsageError,
+)
+from splitwire_common.files import FileStore
+from splitwire_common.net import Net, StoredGraph
+from splitwire_common.tensors import Array, Tensors, check_tensors
+
+
+@dataclass(frozen=True)
+class RuntimeOptions:
+    device: str = "cpu"
+    # None leaves the number of compute threads to the library.
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"cpu|gpu:\d+", self.device):
+            raise UsageError(f"the device is 'cpu' or 'gpu:N', such as 'gpu:0', not {self.device!r}")
+        if self.threads is not None and self.threads < 1:
+            raise UsageError(f"the number of threads must be at least 1, not {self.threads}")
+
+    @property
+    def gpu_index(self) -> int | None:
+        return None if self.device == "cpu" else int(self.device.removeprefix("gpu:"))
+
+
+class Runtime(abc.ABC):
+    """Runs one net. It is not thread-safe: the thread that opens it also runs and closes it.
+
+    Opening raises RuntimeUnavailableError if the library, the device or the net's graph format is not
+    to be had, and BundleError if the graph is damaged or disagrees with the manifest.
+    """
+
+    name: ClassVar[str]
+    graph_format: ClassVar[str]
+
+    def __init__(self, net: Net, store: FileStore, options: RuntimeOptions) -> None:
+        if self.graph_format not in net.graphs:
+            reason = net.unsupported.get(self.graph_format, "the bundle has no graph for it")
+            raise RuntimeUnavailableError(f"{self.name} cannot run this net: {reason}")
+        self.net = net
+        self._open(net.graphs[self.graph_format], store, options)
+
+    def run(self, inputs: Tensors) -> dict[str, Array]:
+        """Returns new arrays, which later runs leave alone. Raises TensorError or InferenceError."""
+        batch = self._batch_size(inputs)
+        check_tensors(inputs, self.net.inputs, batch)
+        try:
+            outputs = self._run(inputs)
+        except SplitwireError:
+            raise
+        except Exception as error:
+            raise InferenceError(f"{self.name} failed: {error}") from error
+        check_tensors(outputs, self.net.outputs, batch)
+        return outputs
+
+    def warm_up(self) -> None:
+        """Pays for lazy initialisation before the first real frame does."""
+        self.run({spec.name: np.zeros(spec.static_shape, spec.dtype) for spec in self.net.inputs})
+
+    def _batch_size(self, inputs: Tensors) -> int:
+        first = inputs.get(self.net.inputs[0].name)
+        if not self.net.batchable or first is None or first.ndim == 0:
+            return 1
+        if len(first) == 0:
+            raise TensorError(f"tensor {self.net.inputs[0].name!r} holds a batch of no frames")
+        return len(first)
+
+    @abc.abstractmethod
+    def _open(self, graph: StoredGraph, store: FileStore, options: RuntimeOptions) -> None: ...
+
+    @abc.abstractmethod
+    def _run(self, inputs: Tensors) -> dict[str, Array]: ...
+
+    @abc.abstractmethod
+    def close(self) -> None: ...

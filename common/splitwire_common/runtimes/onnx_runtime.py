@@ -1,0 +1,57 @@
+"""ONNX Runtime: the edge's CPU runtime, and the cloud's second one."""
+
+from typing import Any
+
+from splitwire_common.errors import RuntimeUnavailableError
+from splitwire_common.files import FileStore
+from splitwire_common.net import ONNX, StoredGraph
+from splitwire_common.runtimes.base import Runtime, RuntimeOptions
+from splitwire_common.tensors import Array, Tensors
+
+_CUDA = "CUDAExecutionProvider"
+_FATAL_ONLY = 4
+
+
+def open_session(model: bytes | str, options: RuntimeOptions) -> Any:
+    """An InferenceSession on exactly the device asked for, from a serialised model or its path."""
+    import onnxruntime
+
+    settings = onnxruntime.SessionOptions()
+    # Its errors reach the caller as exceptions, so logging them would say everything twice.
+    settings.log_severity_level = _FATAL_ONLY
+    settings.intra_op_num_threads = options.threads or 0
+    # Threads that spin between frames take the cores from the other stages of the pipeline.
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
+    on_gpu = options.gpu_index is not None
+    no_gpu = RuntimeUnavailableError(
+        f"onnxruntime cannot use {options.device}: it needs the onnxruntime-gpu package, "
+        "CUDA and a driver. Use --device cpu to run without a GPU."
+    )
+    if on_gpu and _CUDA not in onnxruntime.get_available_providers():
+        raise no_gpu
+    providers = [(_CUDA, {"device_id": options.gpu_index})] if on_gpu else ["CPUExecutionProvider"]
+    try:
+        session = onnxruntime.InferenceSession(model, settings, providers=providers, enable_fallback=0)
+    except Exception as error:  # Its exception classes share no other base.
+        raise RuntimeUnavailableError(f"onnxruntime cannot load the graph: {error}") from error
+    if on_gpu and _CUDA not in session.get_providers():
+        raise no_gpu
+    return session
+
+
+class OnnxRuntime(Runtime):
+    name = "onnxruntime"
+    graph_format = ONNX
+
+    def _open(self, graph: StoredGraph, store: FileStore, options: RuntimeOptions) -> None:
+        from splitwire_common.runtimes.onnx_graph import assemble_onnx
+
+        self._session = open_session(assemble_onnx(self.net, graph, store), options)
+        self._output_names = [spec.name for spec in self.net.outputs]
+
+    def _run(self, inputs: Tensors) -> dict[str, Array]:
+        outputs = self._session.run(self._output_names, dict(inputs))
+        return dict(zip(self._output_names, outputs, strict=True))
+
+    def close(self) -> None:
+        self._session = None

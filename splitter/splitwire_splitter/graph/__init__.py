@@ -1,0 +1,1 @@
+"""Analysis and surgery on the one graph form, ONNX held in onnx-ir."""

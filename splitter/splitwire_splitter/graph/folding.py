@@ -1,0 +1,151 @@
+"""One pass over a graph that gives each value its type and shape, and folds what no input can change.
+
+Inference and folding depend on each other (a shape is read, computed with, then fed to a Reshape), so
+they go together, node by node.
+"""
+
+import math
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from splitwire_common.errors import ModelError, SplitwireError
+from splitwire_common.runtimes.base import RuntimeOptions
+from splitwire_common.runtimes.onnx_runtime import open_session
+from splitwire_common.tensors import Array
+from splitwire_splitter.graph.values import constant_of, name_of, static_shape, subgraphs_of, values_read_by
+
+_RANDOM_OPS = {
+    "Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike",
+}  # fmt: skip
+# Shape inference reads the values only of small inputs: shapes, axes, pads and scales.
+_MAX_INFERENCE_INPUT_SIZE = 256
+
+
+def infer_and_fold(model: ir.Model) -> None:
+    """Changes `model` in place. Its inputs must be typed, and its nodes sorted."""
+    graph = model.graph
+    pending = list(reversed(graph))
+    while pending:
+        node = pending.pop()
+        if node.op_type == "If" and (condition := constant_of(node.inputs[0])) is not None:
+            pending += reversed(_inline_branch(graph, node, "then_branch" if condition else "else_branch"))
+        elif (arrays := _constant_outputs(model, node)) is not None:
+            _replace_by_constants(graph, node, arrays)
+        else:
+            _infer(model, node)
+
+
+def _constant_outputs(model: ir.Model, node: ir.Node) -> list[Array] | None:
+    if node.domain != "":
+        return None
+    if node.op_type == "Constant" and "value" in node.attributes:
+        return [node.attributes["value"].as_tensor().numpy()]
+    if node.op_type in ("Shape", "Size") and (shape := static_shape(node.inputs[0])) is not None:
+        if node.op_type == "Size":
+            return [np.array(math.prod(shape), np.int64)]
+        return [np.array(shape[node.attributes.get_int("start") : node.attributes.get_int("end")], np.int64)]
+    if _is_random(node) or any(value.const_value is None for value in values_read_by(node)):
+        return None
+    if node.op_type == "Identity":
+        return [array for array in map(constant_of, node.inputs) if array is not None]
+    return _evaluate(model, node)
+
+
+def _is_random(node: ir.Node) -> bool:
+    return node.op_type in _RANDOM_OPS or any(_is_random(n) for graph in subgraphs_of(node) for n in graph)
+
+
+def _evaluate(model: ir.Model, node: ir.Node) -> list[Array] | None:
+    graph = onnx.helper.make_graph(
+        [ir.serde.serialize_node(node)],
+        "fold",
+        inputs=[],
+        outputs=[onnx.ValueInfoProto(name=value.name) for value in node.outputs if value.name],
+        initializer=[_tensor_proto(value) for value in values_read_by(node)],
+    )
+    single = onnx.helper.make_model(graph, opset_imports=_opsets(model), ir_version=model.ir_version)
+    try:
+        results = open_session(single.SerializeToString(), RuntimeOptions(threads=1)).run(None, {})
+    except SplitwireError:
+        return None  # No kernel for these types: the node stays, for a runtime that has one.
+    except Exception as error:  # ONNX Runtime's exception classes share no other base.
+        raise ModelError(f"{_describe(node)} fails on its constant inputs: {error}") from error
+    is_numeric = all(isinstance(result, np.ndarray) and result.dtype.kind != "O" for result in results)
+    return results if is_numeric else None
+
+
+def _replace_by_constants(graph: ir.Graph, node: ir.Node, arrays: list[Array]) -> None:
+    outputs = [value for value in node.outputs if value.name]
+    for old, array in zip(outputs, arrays, strict=True):
+        tensor = ir.tensor(array, name=old.name)
+        new = ir.Value(name=old.name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+        graph.register_initializer(new)
+    graph.remove(node, safe=True)
+
+
+def _inline_branch(graph: ir.Graph, node: ir.Node, branch_name: str) -> list[ir.Node]:
+    branch = node.attributes[branch_name].as_graph()
+    results, nodes, weights = list(branch.outputs), list(branch), list(branch.initializers.values())
+    branch.outputs.clear()
+    branch.initializers.clear()
+    branch.remove(nodes)
+    for weight in weights:
+        graph.register_initializer(weight)
+    for old, result in zip(node.outputs, results, strict=True):
+        nodes.append(ir.node("Identity", [result], outputs=[ir.Value(name=old.name, type=old.type)]))
+        old.replace_all_uses_with(nodes[-1].outputs[0], replace_graph_outputs=True)
+    graph.insert_after(node, nodes)
+    _detach_nested(node)
+    graph.remove(node, safe=True)
+    return nodes
+
+
+def _detach_nested(node: ir.Node) -> None:
+    """Stops the nodes of a discarded branch from counting as readers of outer values."""
+    for graph in subgraphs_of(node):
+        for child in graph.all_nodes():
+            for index in range(len(child.inputs)):
+                child.replace_input_with(index, None)
+
+
+def _infer(model: ir.Model, node: ir.Node) -> None:
+    read = values_read_by(node)
+    version = model.opset_imports.get(node.domain, 1)
+    if not onnx.defs.has(node.op_type, version, node.domain) or any(value.type is None for value in read):
+        return  # Its outputs stay without a shape, so they cannot cross a cut.
+    try:
+        types = onnx.shape_inference.infer_node_outputs(
+            onnx.defs.get_schema(node.op_type, version, node.domain),
+            ir.serde.serialize_node(node),
+            {"": onnx.TypeProto()} | {name_of(value): ir.serde.serialize_value(value).type for value in read},
+            {
+                name_of(value): _tensor_proto(value)
+                for value in read
+                if value.const_value is not None and value.const_value.size <= _MAX_INFERENCE_INPUT_SIZE
+            },
+            opset_imports=_opsets(model),
+            ir_version=model.ir_version,
+        )
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:
+        shapes = ", ".join(f"{value.name} {value.shape}" for value in read)
+        raise ModelError(f"{_describe(node)} does not accept its inputs ({shapes}): {error}") from error
+    for value in node.outputs:
+        if value.name in types:
+            value.type = ir.serde.deserialize_type_proto_for_type(types[value.name]) or value.type
+            value.shape = ir.serde.deserialize_type_proto_for_shape(types[value.name])
+
+
+def _tensor_proto(value: ir.Value) -> onnx.TensorProto:
+    assert value.const_value is not None
+    return onnx.numpy_helper.from_array(value.const_value.numpy(), value.name)
+
+
+def _opsets(model: ir.Model) -> list[onnx.OperatorSetIdProto]:
+    return [onnx.helper.make_opsetid(domain, version) for domain, version in model.opset_imports.items()]
+
+
+def _describe(node: ir.Node) -> str:
+    return f"the {node.op_type} node that makes {node.outputs[0].name!r}"

@@ -1,0 +1,104 @@
+"""Brings any imported graph into the one form that the cutter and the exporters rely on.
+
+A normalised model has opset 17 or later, no local functions, unique names, sorted and only live nodes,
+and every constant as an initializer. Each value has its type and shape, unless the data decide them.
+"""
+
+from collections.abc import Mapping
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from splitwire_common.errors import ModelError
+from splitwire_splitter.graph.builder import IR_VERSION, OPSET
+from splitwire_splitter.graph.folding import infer_and_fold
+from splitwire_splitter.graph.values import name_of, values_read_by
+
+# The version converter needs the values of small constants; of weights it needs only the shapes.
+_MAX_CONVERTED_CONSTANT_SIZE = 256
+
+
+def normalise(source: ir.Model, input_shapes: Mapping[str, tuple[int, ...]]) -> ir.Model:
+    """A normalised copy of `source`, for inputs of the given shapes. It shares the weights' memory."""
+    try:
+        model = source.clone()
+        _fix_inputs(model.graph, input_shapes)
+        for step in (passes.InlinePass(), passes.TopologicalSortPass(), passes.NameFixPass()):
+            step(model)
+    except (ir.passes.PassError, RuntimeError, ValueError) as error:
+        raise ModelError(f"the model's graph is malformed: {error.__cause__ or error}") from error
+    _forget_shapes(model.graph)
+    model = _upgrade(model)
+    passes.RemoveUnusedNodesPass()(model)
+    infer_and_fold(model)
+    remove_dead_code(model.graph)
+    return model
+
+
+def remove_dead_code(graph: ir.Graph) -> None:
+    live = set(graph.outputs)
+    for node in reversed(graph):
+        if live.isdisjoint(node.outputs):
+            for index in range(len(node.inputs)):
+                node.replace_input_with(index, None)
+            graph.remove(node)
+        else:
+            live.update(values_read_by(node))
+    for name in [name for name, value in graph.initializers.items() if value not in live]:
+        del graph.initializers[name]
+
+
+def _fix_inputs(graph: ir.Graph, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    # Old exporters list the weights among the inputs.
+    for value in [value for value in graph.inputs if value.const_value is not None]:
+        graph.inputs.remove(value)
+    for value in graph.inputs:
+        value.shape = ir.Shape(shapes[name_of(value)])
+    for value in graph.initializers.values():
+        assert value.const_value is not None
+        value.type, value.shape = ir.TensorType(value.const_value.dtype), value.const_value.shape
+
+
+def _forget_shapes(graph: ir.Graph) -> None:
+    """Recorded shapes may be those of another input size, so all are inferred anew."""
+    for node in graph.all_nodes():
+        for value in node.outputs:
+            value.shape = None
+
+
+def _upgrade(model: ir.Model) -> ir.Model:
+    model.ir_version = max(model.ir_version, IR_VERSION)
+    version = model.opset_imports.setdefault("", OPSET)
+    if version < OPSET:
+        model = _convert_opset(model, version)
+    # Exporters stamp their own newest IR version, which the older runtime on a device would refuse.
+    needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", model.opset_imports[""])], True)
+    model.ir_version = max(needed, IR_VERSION)
+    return model
+
+
+def _convert_opset(model: ir.Model, version: int) -> ir.Model:
+    weights = {
+        name: value.const_value
+        for name, value in model.graph.initializers.items()
+        if value.const_value is not None and value.const_value.size > _MAX_CONVERTED_CONSTANT_SIZE
+    }
+    for name in weights:
+        value = model.graph.initializers.pop(name)
+        value.const_value = None
+        model.graph.inputs.append(value)
+    try:
+        converted = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), OPSET))
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+        raise ModelError(
+            f"the model cannot be upgraded from opset {version} to {OPSET}: {error}. "
+            "Export it again with a newer opset."
+        ) from error
+    for value in [value for value in converted.graph.inputs if value.name in weights]:
+        converted.graph.inputs.remove(value)
+        value.const_value = weights[name_of(value)]
+        converted.graph.register_initializer(value)
+    _forget_shapes(converted.graph)
+    passes.NameFixPass()(converted)
+    return converted
