@@ -25,7 +25,8 @@ def sine_positions(height: int, width: int, channels: int) -> Array:
 
     def encode(size: int) -> Array:
         angles = (np.arange(1, size + 1) / (size + 1e-6) * 2 * math.pi)[:, None] / periods
-        return np.stack([np.sin(angles), np.cos(angles)], axis=-1).reshape(size, -1)
+        pairs: Array = np.stack([np.sin(angles), np.cos(angles)], axis=-1)
+        return pairs.reshape(size, -1)
 
     return np.hstack([np.repeat(encode(height), width, axis=0), np.tile(encode(width), (height, 1))])
 

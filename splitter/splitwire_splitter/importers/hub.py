@@ -33,13 +33,13 @@ def fetch_checkpoint(repository: str) -> Path:
                 paths[name] = Path(cached)
         if len(paths) < len(_FILES):
             with _without_warnings():
-                # A download retries for half a minute before it admits that there is no network. This does not.
+                # Without a network this fails at once, where a download would retry for half a minute.
                 url = hub.hf_hub_url(repository, WEIGHTS_FILE)
                 hub.get_hf_file_metadata(url, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
                 # A cached file is asked for too, as it may be of an older revision than the other.
                 for name in _FILES:
                     paths[name] = Path(hub.hf_hub_download(repository, name))
-    # The errors have no common base: they are those of whichever HTTP client this release of the library uses.
+    # The errors have no common base: they are those of whichever HTTP client the library now uses.
     except Exception as error:
         missing = " and ".join(name for name in _FILES if name not in paths) or WEIGHTS_FILE
         raise ModelError(
