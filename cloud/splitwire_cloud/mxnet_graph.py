@@ -1,0 +1,151 @@
+"""Reads a stored MXNet graph and checks it, since MXNet crashes on many a malformed one."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+import pydantic
+
+from splitwire_cloud.mxnet_symbol import (
+    CARRIERS,
+    DTYPE,
+    INPUT,
+    OUTPUT,
+    SHAPE,
+    VARIABLE,
+    Entry,
+    SymbolFile,
+    SymbolNode,
+    parse_ints,
+)
+from splitwire_common.errors import BundleError, TensorError
+from splitwire_common.files import FileStore
+from splitwire_common.net import Net, StoredGraph
+from splitwire_common.schema import describe
+from splitwire_common.tensors import Array, TensorSpec, check_names, format_shape
+
+# An operator's numbers of inputs and outputs. Raises ValueError if it or an attribute is unknown.
+Arity: TypeAlias = Callable[[SymbolNode], tuple[int, int]]
+
+# These run foreign code; the last two take its address as an attribute.
+_FOREIGN_OPS = {"Custom", "_npi_Custom", "_Native", "_NDArray"}
+# Shape inference divides by these.
+_DIVISORS = ("num_group", "stride")
+
+
+@dataclass(frozen=True)
+class CheckedGraph:
+    symbol: SymbolFile
+    # By variable name.
+    weights: dict[str, Array]
+    inputs: dict[str, TensorSpec]
+    # In the order of the symbol's heads.
+    outputs: list[TensorSpec]
+
+
+def damaged(problem: object) -> BundleError:
+    return BundleError(
+        f"the bundle's MXNet graph is damaged or disagrees with its manifest: {problem}. "
+        "Split the model again."
+    )
+
+
+def read_graph(net: Net, graph: StoredGraph, store: FileStore, arity: Arity) -> CheckedGraph:
+    """Raises BundleError."""
+    try:
+        symbol = SymbolFile.model_validate_json(store.read(graph.graph))
+        _check_structure(symbol, arity)
+        variables = [node for node in symbol.nodes if node.op == VARIABLE]
+        inputs = [node for node in variables if INPUT in node.attrs]
+        input_specs = _match(inputs, INPUT, net.inputs)
+        for node, spec in zip(inputs, input_specs, strict=True):
+            _check_input(node, spec, net.batchable)
+        outputs = _match([symbol.nodes[head[0]] for head in symbol.heads], OUTPUT, net.outputs)
+        parameters = [node for node in variables if INPUT not in node.attrs]
+        check_names(graph.weights, {node.name: None for node in parameters})
+        weights = {node.name: _read_weight(node, store.read(graph.weights[node.name])) for node in parameters}
+        symbol = _transpose_weights_once(symbol, weights)
+    except pydantic.ValidationError as error:
+        raise damaged(describe(error)) from error
+    except (TensorError, ValueError) as error:
+        # The list of expected names could be that of a thousand weights.
+        raise damaged(f"{error!s:.1000}") from error
+    # MXNet takes input shapes as keyword arguments, where a name such as 'ctx' would be misread.
+    renamed = {node.name: node.model_copy(update={"name": f"#{node.name}"}) for node in inputs}
+    symbol = SymbolFile(nodes=[renamed.get(node.name, node) for node in symbol.nodes], heads=symbol.heads)
+    by_variable = {node.name: spec for node, spec in zip(renamed.values(), input_specs, strict=True)}
+    return CheckedGraph(symbol, weights, by_variable, outputs)
+
+
+def _check_structure(symbol: SymbolFile, arity: Arity) -> None:
+    output_counts: list[int] = []
+
+    def check_entries(reader: str, entries: list[Entry]) -> None:
+        for source, index, _ in entries:
+            if source >= len(output_counts):
+                raise ValueError(f"{reader} reads node {source}, which does not come before it")
+            if index >= output_counts[source]:
+                name = symbol.nodes[source].name
+                raise ValueError(
+                    f"{reader} reads output {index} of {name!r}, which has {output_counts[source]}"
+                )
+
+    names = set()
+    for node in symbol.nodes:
+        if node.name in names:
+            raise ValueError(f"two nodes are called {node.name!r}")
+        names.add(node.name)
+        if node.op in _FOREIGN_OPS:
+            raise ValueError(f"node {node.name!r} is a {node.op}, which runs foreign code")
+        if any(size < 1 for key in _DIVISORS for size in parse_ints(node.attrs.get(key, ""))):
+            raise ValueError(f"node {node.name!r} has a stride or a number of groups below 1")
+        input_count, output_count = (0, 1) if node.op == VARIABLE else arity(node)
+        if len(node.inputs) != input_count:
+            raise ValueError(f"node {node.name!r} has {len(node.inputs)} inputs; it needs {input_count}")
+        check_entries(f"node {node.name!r}", node.inputs)
+        output_counts.append(output_count)
+    check_entries("an output", symbol.heads)
+
+
+def _match(nodes: Sequence[SymbolNode], role: str, specs: Sequence[TensorSpec]) -> list[TensorSpec]:
+    by_name = {spec.name: spec for spec in specs}
+    check_names([node.tensor_name for node in nodes], by_name)
+    for node in nodes:
+        spec = by_name[node.tensor_name]
+        if node.attrs.get(role) != spec.dtype or spec.dtype not in CARRIERS or not spec.is_static:
+            raise ValueError(f"the graph has a fixed shape and type {node.attrs.get(role)} for tensor {spec}")
+    return [by_name[node.tensor_name] for node in nodes]
+
+
+def _check_input(node: SymbolNode, spec: TensorSpec, batchable: bool) -> None:
+    shape = spec.static_shape or (1,)
+    fitting = [(0, *shape[1:])] if batchable else [shape, (0, *shape[1:])]
+    if node.shape not in fitting or node.dtype != CARRIERS[spec.dtype]:
+        batches = " in batches" if batchable else ""
+        raise ValueError(f"the graph has {node.dtype} {format_shape(node.shape)} for tensor {spec}{batches}")
+
+
+def _read_weight(node: SymbolNode, content: bytes) -> Array:
+    dtype = np.dtype(node.dtype).newbyteorder("<")
+    wanted = math.prod(node.shape) * dtype.itemsize
+    if len(content) != wanted or min(node.shape, default=0) < 1:
+        raise ValueError(
+            f"weight {node.name!r} has {len(content)} bytes; "
+            f"{node.dtype} {format_shape(node.shape)} takes {wanted}"
+        )
+    return np.frombuffer(content, dtype).reshape(node.shape)
+
+
+def _transpose_weights_once(symbol: SymbolFile, weights: dict[str, Array]) -> SymbolFile:
+    """Turns each transpose of a weight into a weight, as MXNet would repeat it for every frame."""
+    nodes = list(symbol.nodes)
+    for index, node in enumerate(nodes):
+        if node.op == "transpose" and (source := nodes[node.inputs[0][0]]).name in weights:
+            weights[node.name] = weights[source.name].transpose(
+                parse_ints(node.attrs.get("axes", "")) or None
+            )
+            attrs = {SHAPE: str(weights[node.name].shape), DTYPE: source.attrs[DTYPE]}
+            nodes[index] = SymbolNode(op=VARIABLE, name=node.name, attrs=attrs)
+    return SymbolFile(nodes=nodes, heads=symbol.heads)

@@ -1,0 +1,117 @@
+"""Imports MXNet 1.9.1 on today's Python and NumPy, set up so that several threads can each run a net."""
+
+import ctypes
+import functools
+import importlib.util
+import logging
+import os
+import sys
+import tempfile
+import threading
+import warnings
+from typing import Any
+
+import numpy as np
+
+from splitwire_cloud.mxnet_symbol import SymbolNode
+from splitwire_common.errors import RuntimeUnavailableError
+from splitwire_common.extras import missing_extra
+
+_log = logging.getLogger(__name__)
+
+_SETTINGS = {
+    # This engine computes on the calling thread, with that thread's own OpenMP team and scratch memory.
+    # The default one sends every net of the process through one worker, whose team cannot be resized.
+    "MXNET_ENGINE_TYPE": "NaiveEngine",
+    # Otherwise MXNet's own kernels use half of the cores at most, however many threads were asked for.
+    "MXNET_OMP_MAX_THREADS": str(os.cpu_count() or 1),
+    "MXNET_SUBGRAPH_VERBOSE": "0",
+    # That fusion adds into its second operand's memory, even if another node still has to read it.
+    "MXNET_DISABLE_MKLDNN_FUSE_CONV_SUM": "1",
+}
+_ENGINE_NOTICE = b"MXNet start using engine"
+_STDERR = 2
+_lock = threading.Lock()
+
+
+def load_mxnet() -> Any:
+    """The `mxnet` module. Raises RuntimeUnavailableError."""
+    with _lock:
+        return _load()
+
+
+@functools.cache
+def _load() -> Any:
+    os.environ.update(_SETTINGS)
+    mx = _import()
+    if not _start_engine(mx):
+        _log.warning("MXNet was in use before splitwire loaded it, so its number of threads may be fixed")
+    return mx
+
+
+def _import() -> Any:
+    remedy = "or use --runtime onnxruntime."
+    if np.lib.NumpyVersion(np.__version__) >= "2.0.0" and importlib.util.find_spec("mxnet"):
+        raise RuntimeUnavailableError(
+            f"MXNet needs NumPy 1, not {np.__version__}: run pip install 'numpy<2', {remedy}"
+        )
+    # MXNet uses this alias, which NumPy 1.24 removed.
+    vars(np).setdefault("bool", bool)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            if sys.version_info >= (3, 12):
+                importlib.import_module("setuptools")  # It provides distutils.
+            return importlib.import_module("mxnet")
+    except ModuleNotFoundError as error:
+        raise RuntimeUnavailableError(str(missing_extra(error.name or "mxnet", "mxnet"))) from error
+    except (OSError, RuntimeError) as error:
+        raise RuntimeUnavailableError(
+            f"MXNet's library cannot be loaded: {error}. Install what it names (libgomp.so.1 and "
+            f"libquadmath.so.0 come with: apt install libgomp1 libquadmath0), {remedy}"
+        ) from error
+
+
+def _start_engine(mx: Any) -> bool:
+    """False if it was running already. Hides the notice that native code prints, and passes on all else."""
+    with tempfile.TemporaryFile() as captured:
+        original = os.dup(_STDERR)
+        try:
+            os.dup2(captured.fileno(), _STDERR)
+            mx.nd.waitall()
+        finally:
+            os.dup2(original, _STDERR)
+            os.close(original)
+        captured.seek(0)
+        lines = captured.readlines()
+    others = [line for line in lines if _ENGINE_NOTICE not in line]
+    os.write(_STDERR, b"".join(others))
+    return others != lines
+
+
+def set_threads(mx: Any, count: int) -> None:
+    """Sizes the calling thread's OpenMP team."""
+    mx.base.check_call(mx.base._LIB.MXSetNumOMPThreads(ctypes.c_int(count)))
+
+
+def arity(mx: Any, node: SymbolNode) -> tuple[int, int]:
+    """Asks MXNet how many inputs and outputs an operator has. Raises ValueError if it rejects the node."""
+    library, check = mx.base._LIB, mx.base.check_call
+    operator, handle = ctypes.c_void_p(), ctypes.c_void_p()
+    if library.NNGetOpHandle(mx.base.c_str(node.op), ctypes.byref(operator)):
+        raise ValueError(f"node {node.name!r} has the unknown operator {node.op!r}")
+    keys, values = mx.base.c_str_array(list(node.attrs)), mx.base.c_str_array(list(node.attrs.values()))
+    try:
+        check(library.MXSymbolCreateAtomicSymbol(operator, len(keys), keys, values, ctypes.byref(handle)))
+        symbol = mx.sym.Symbol(handle)
+        # Given no inputs, it makes a variable for each.
+        symbol._compose(name="probe")
+    except (mx.MXNetError, ValueError) as error:
+        raise ValueError(f"node {node.name!r}: {reason(error)}") from error
+    return len(symbol.list_inputs()), len(symbol)
+
+
+def reason(error: Exception) -> str:
+    """MXNet's message without its native stack trace."""
+    lines = [line for line in str(error).splitlines() if line and not line.startswith(("  ", "Traceback"))]
+    return " ".join(lines).removeprefix("MXNetError: ")[:500]

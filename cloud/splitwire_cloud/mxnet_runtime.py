@@ -1,0 +1,178 @@
+"""MXNet: the cloud's first runtime."""
+
+import contextlib
+import functools
+import logging
+import threading
+from collections import OrderedDict
+from typing import Any
+
+import numpy as np
+
+from splitwire_cloud.mxnet_fusion import differing_outputs, fuse_silu, trial_frame
+from splitwire_cloud.mxnet_graph import damaged, read_graph
+from splitwire_cloud.mxnet_loader import arity, load_mxnet, reason, set_threads
+from splitwire_cloud.mxnet_symbol import CARRIERS, SymbolFile
+from splitwire_common.errors import InferenceError, RuntimeUnavailableError
+from splitwire_common.files import FileStore
+from splitwire_common.net import MXNET, StoredGraph
+from splitwire_common.runtimes.base import Runtime, RuntimeOptions
+from splitwire_common.tensors import Array, Tensors, TensorSpec, format_shape
+
+_log = logging.getLogger(__name__)
+
+# An executor serves one batch size, and holds its activations and its own rearranged weights.
+MAX_EXECUTORS = 8
+# The engine has one CUDA stream for each GPU, whichever thread calls it.
+_gpu_lock = threading.Lock()
+
+
+class _Executor:
+    """A symbol with its memory planned for the arrays in `slots`, and so for one batch size."""
+
+    def __init__(
+        self, mx: Any, symbol: Any, weights: dict[str, Any], slots: dict[str, Any], *, fuse: bool
+    ) -> None:
+        self._slots = slots
+        arrays = weights | slots
+        # Binding fuses operators. CachedOp, which Gluon uses, runs a graph as it is written.
+        if fuse:
+            self._forward = symbol.bind(mx.cpu(), arrays, aux_states=arrays, grad_req="null").forward
+        else:
+            names = symbol.list_inputs()
+            flags = {
+                "static_alloc": True,
+                "static_shape": True,
+                "data_indices": [index for index, name in enumerate(names) if name in slots],
+                "param_indices": [index for index, name in enumerate(names) if name in weights],
+            }
+            operator = mx.nd.CachedOp(symbol, list(flags.items()))
+            self._forward = functools.partial(operator, *(arrays[name] for name in names))
+
+    def __call__(self, inputs: Tensors) -> list[Array]:
+        for name, slot in self._slots.items():
+            slot[:] = inputs[name].reshape(slot.shape)
+        results = self._forward()
+        return [result.asnumpy() for result in (results if isinstance(results, list) else [results])]
+
+
+class MxnetRuntime(Runtime):
+    name = "mxnet"
+    graph_format = MXNET
+
+    # Whether it runs the graph with oneDNN's fused operators.
+    is_fused = False
+
+    def _open(self, graph: StoredGraph, store: FileStore, options: RuntimeOptions) -> None:
+        self._mx = mx = load_mxnet()
+        if options.threads is not None:
+            set_threads(mx, options.threads)
+        self._turn = contextlib.nullcontext() if options.gpu_index is None else _gpu_lock
+        self._executors: OrderedDict[int, _Executor] = OrderedDict()
+        with self._turn:
+            self._context = _context(mx, options)
+            checked = read_graph(self.net, graph, store, functools.partial(arity, mx))
+            self._outputs = checked.outputs
+            try:
+                self._symbol = mx.sym.load_json(checked.symbol.to_json())
+                needed = set(self._symbol.list_inputs())
+                self._inputs = {name: spec for name, spec in checked.inputs.items() if name in needed}
+                self._check_outputs()
+            except (mx.MXNetError, ValueError) as error:
+                raise damaged(reason(error)) from error
+            try:
+                self._weights = {
+                    name: mx.nd.ndarray.array(array, self._context, array.dtype)
+                    for name, array in checked.weights.items()
+                    if name in needed
+                }
+            except mx.MXNetError as error:
+                raise RuntimeUnavailableError(f"mxnet cannot load the weights: {reason(error)}") from error
+            if options.gpu_index is None and mx.runtime.Features().is_enabled("MKLDNN"):
+                self._fuse(checked.symbol)
+
+    def _run(self, inputs: Tensors) -> dict[str, Array]:
+        batch = self._batch_size(inputs)
+        with self._turn:
+            try:
+                # A pass that breaks off can leave arrays in the wrong layout, so its executor is not kept.
+                executor = self._executors.pop(batch, None) or self._plan(
+                    self._symbol, batch, fuse=self.is_fused
+                )
+                outputs = self._forward(executor, inputs)
+            except self._mx.MXNetError as error:
+                raise InferenceError(f"mxnet failed: {reason(error)}") from error
+            self._executors[batch] = executor
+            if len(self._executors) > MAX_EXECUTORS:
+                self._executors.popitem(last=False)
+            return outputs
+
+    def close(self) -> None:
+        with self._turn:
+            self._executors.clear()
+            self._weights.clear()
+
+    def _plan(self, symbol: Any, batch: int, *, fuse: bool) -> _Executor:
+        slots = {
+            name: self._mx.nd.empty(_shape(spec, batch), self._context, CARRIERS[spec.dtype])
+            for name, spec in self._inputs.items()
+        }
+        return _Executor(self._mx, symbol, self._weights, slots, fuse=fuse)
+
+    def _forward(self, executor: _Executor, inputs: Tensors) -> dict[str, Array]:
+        results = executor({name: inputs[spec.name] for name, spec in self._inputs.items()})
+        return {
+            spec.name: (array if spec.shape else array.reshape(())).astype(spec.dtype, copy=False)
+            for spec, array in zip(self._outputs, results, strict=True)
+        }
+
+    def _check_outputs(self) -> None:
+        given = {name: _shape(spec, 1) for name, spec in self._inputs.items()}
+        shapes = self._symbol.infer_shape_partial(**given)[1]
+        types = self._symbol.infer_type_partial()[1]
+        for spec, shape, dtype in zip(self._outputs, shapes, types, strict=True):
+            if shape != _shape(spec, 1) or np.dtype(dtype) != CARRIERS[spec.dtype]:
+                raise damaged(f"the graph gives {np.dtype(dtype)} {format_shape(shape)} for tensor {spec}")
+
+    def _fuse(self, plain: SymbolFile) -> None:
+        """Takes the fused graph if it agrees with the plain one on a random frame."""
+        frame = trial_frame(self._inputs.values())
+        try:
+            fused = self._mx.sym.load_json(fuse_silu(plain).to_json())
+            executor = self._plan(fused, 1, fuse=True)
+            found = self._forward(executor, frame)
+            expected = self._forward(self._plan(self._symbol, 1, fuse=False), frame)
+            differing = differing_outputs(found, expected)
+            problem = f"changes {', '.join(map(repr, differing))}" if differing else None
+        except self._mx.MXNetError as error:
+            problem = f"cannot be checked ({reason(error)})"
+        if problem is None:
+            self._symbol, self._executors[1], self.is_fused = fused, executor, True
+        else:
+            _log.warning("MXNet's operator fusion %s, so this net runs without it, more slowly", problem)
+
+
+def _context(mx: Any, options: RuntimeOptions) -> Any:
+    if options.gpu_index is None:
+        return mx.cpu()
+    try:
+        if not mx.runtime.Features().is_enabled("CUDA"):
+            problem = "this is its build for the CPU"
+        elif options.gpu_index >= (count := mx.context.num_gpus()):
+            problem = f"it finds {count} GPUs"
+        else:
+            # Only running a kernel shows whether the build has code for this GPU.
+            (mx.nd.ones(1, mx.gpu(options.gpu_index)) + 1).asnumpy()
+            return mx.gpu(options.gpu_index)
+    except mx.MXNetError as error:
+        problem = reason(error)
+    raise RuntimeUnavailableError(
+        f"mxnet cannot use {options.device}: {problem}. It needs the mxnet-cu112 package, CUDA 11 and a GPU "
+        "older than the H100. Use --device cpu to run without a GPU."
+    )
+
+
+def _shape(spec: TensorSpec, batch: int) -> tuple[int, ...]:
+    """MXNet has no scalars."""
+    shape = spec.static_shape or (1,)
+    return shape if batch == 1 else (batch, *shape[1:])

@@ -1,0 +1,82 @@
+"""MXNet's symbol JSON, and how our symbols name their inputs and outputs. It does not need MXNet.
+
+An input is a variable, and an output is the operator at a head. Each is called after its tensor, escaped,
+an output with '#' appended; and each has an attribute that gives the tensor's own type.
+"""
+
+import json
+import urllib.parse
+from typing import Any, TypeAlias
+
+from pydantic import Field, NonNegativeInt
+
+from splitwire_common.schema import Record
+
+VARIABLE = "null"
+SHAPE, DTYPE, INPUT, OUTPUT = "__shape__", "__dtype__", "__input__", "__output__"
+DTYPE_CODES = {"float32": 0, "float64": 1, "float16": 2, "uint8": 3, "int32": 4, "int8": 5, "int64": 6}
+# The type that holds a tensor inside MXNet, whose CPU kernels lack bool and the 16-bit types.
+CARRIERS = {
+    **{dtype: dtype for dtype in DTYPE_CODES},
+    "bool": "float32",
+    "float16": "float32",
+    "int16": "int32",
+    "uint16": "int32",
+}
+# Without a version MXNet takes the file for one of 0.8, and rewrites operators.
+_VERSION = 10901
+
+# A node's number, which of its outputs, and a version that only training uses.
+Entry: TypeAlias = tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt]
+
+
+def escape(name: str) -> str:
+    """Percent-encoding, because MXNet's JSON reader knows no Unicode escapes."""
+    return urllib.parse.quote(name, safe="/:")
+
+
+class SymbolNode(Record):
+    op: str
+    name: str
+    attrs: dict[str, str] = Field(default_factory=dict)
+    inputs: list[Entry] = Field(default_factory=list)
+
+    @property
+    def tensor_name(self) -> str:
+        return urllib.parse.unquote(self.name.removesuffix("#"))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """A variable's shape, with 0 for a free batch axis. Raises ValueError."""
+        return parse_ints(self.attrs.get(SHAPE, ""))
+
+    @property
+    def dtype(self) -> str:
+        """A variable's type. Raises ValueError."""
+        for dtype, code in DTYPE_CODES.items():
+            if self.attrs.get(DTYPE) == str(code):
+                return dtype
+        raise ValueError(f"variable {self.name!r} has no known type")
+
+
+def parse_ints(text: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in text.strip("()[] ").split(",") if part.strip())
+
+
+class SymbolFile(Record):
+    nodes: list[SymbolNode]
+    heads: list[Entry]
+    # These two are read only to be replaced: MXNet trusts them, so `to_json` derives them anew.
+    arg_nodes: list[int] = Field(default_factory=list)
+    attrs: dict[str, Any] = Field(default_factory=dict)
+
+    def to_json(self) -> str:
+        return json.dumps(
+            {
+                "nodes": [node.model_dump() for node in self.nodes],
+                "arg_nodes": [index for index, node in enumerate(self.nodes) if node.op == VARIABLE],
+                "heads": self.heads,
+                "attrs": {"mxnet_version": ["int", _VERSION]},
+            },
+            separators=(",", ":"),
+        )

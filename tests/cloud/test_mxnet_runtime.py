@@ -1,0 +1,196 @@
+"""What is special to MXNet: its fusion, its crashes on malformed graphs, and its life in a process."""
+
+import json
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+
+from splitwire_cloud import mxnet_loader, mxnet_runtime
+from splitwire_cloud.mxnet_fusion import fuse_silu
+from splitwire_cloud.mxnet_runtime import MAX_EXECUTORS, MxnetRuntime
+from splitwire_cloud.mxnet_symbol import SymbolFile
+from splitwire_common.errors import BundleError, RuntimeUnavailableError
+from splitwire_common.net import MXNET
+from splitwire_common.runtimes.onnx_runtime import OnnxRuntime
+from splitwire_splitter.mxnet_export import lower
+from tests.assets import ROOT
+from tests.mxnet_support import (
+    ONE_THREAD,
+    assert_mxnet_matches,
+    assert_same,
+    make_model,
+    node,
+    noise,
+    require_mxnet,
+    stored,
+)
+
+FRAME = {"x": noise(1, 16, 6, 5)}
+WEIGHTS = {
+    "w": noise(16, 16, 1, 1) / 4,
+    "gain": noise(16),
+    "shift": noise(16, seed=1),
+    "mean": np.full(16, 5, "f"),
+    "variance": np.full(16, 4, "f"),
+}
+
+
+@pytest.fixture(autouse=True)
+def _mxnet():
+    require_mxnet()
+
+
+def block():
+    nodes = [
+        node("Conv", "x w", "c"),
+        node("BatchNormalization", "c gain shift mean variance", "n"),
+        node("Sigmoid", "n", "gate"),
+        node("Mul", "gate n", "y"),
+    ]
+    return make_model(nodes, FRAME, ["y"], WEIGHTS)
+
+
+def residuals():
+    """Each sum's other operand is read again afterwards."""
+    nodes = [
+        node("Conv", "x w", "a"),
+        node("Relu", "a", "r"),
+        node("Conv", "r w", "b"),
+        node("Add", "a b", "first"),
+        node("Conv", "first w", "c"),
+        node("Add", "c first", "second"),
+        node("Concat", "second first a", "y", axis=1),
+    ]
+    return make_model(nodes, FRAME, ["y"], WEIGHTS)
+
+
+def edited(model, edit):
+    """The stored net, after `edit` has changed its symbol, its nodes by operator, or its weights."""
+    net, store = stored(model)
+    graph = net.graphs[MXNET]
+    symbol, weights = json.loads(store.read(graph.graph)), dict(graph.weights)
+    edit(symbol, {entry["op"]: entry for entry in symbol["nodes"]}, weights)
+    graph = graph.model_copy(update={"graph": store.add(json.dumps(symbol).encode()), "weights": weights})
+    return net.model_copy(update={"graphs": {**net.graphs, MXNET: graph}}), store
+
+
+def test_sum_after_a_convolution_keeps_its_operands():
+    assert_mxnet_matches(residuals(), FRAME)
+
+
+def test_sum_written_as_mxnet_models_write_it_is_not_fused_either():
+    def use_elemwise_add(symbol, *_):
+        for entry in symbol["nodes"]:
+            if entry["op"] == "add_n":
+                entry.update(op="elemwise_add", attrs={})
+
+    net, store = edited(residuals(), use_elemwise_add)
+    runtime = MxnetRuntime(net, store, ONE_THREAD)
+    assert runtime.is_fused
+    assert_same(runtime.run(FRAME), OnnxRuntime(net, store, ONE_THREAD).run(FRAME))
+
+
+def test_convolution_that_is_an_output_is_not_replaced_by_its_activation():
+    nodes = [node("Conv", "x w", "c"), node("Relu", "c", "y")]
+    assert_mxnet_matches(make_model(nodes, FRAME, ["c", "y"], WEIGHTS), FRAME)
+
+
+def test_silu_in_one_pass_is_right_over_the_whole_range():
+    symbol = fuse_silu(SymbolFile.model_validate_json(lower(block())[0]))
+    assert "broadcast_mul" not in {entry.op for entry in symbol.nodes}
+    for scale in (1, 1000):
+        assert_mxnet_matches(block(), {"x": FRAME["x"] * scale}, tolerance=1e-5 * scale)
+
+
+def test_fusion_that_changes_the_result_is_dropped_with_a_warning(monkeypatch, caplog):
+    def faulty(symbol):
+        return SymbolFile.model_validate_json(symbol.to_json().replace("sigmoid", "tanh"))
+
+    monkeypatch.setattr(mxnet_runtime, "fuse_silu", faulty)
+    net, store = stored(block())
+    runtime, reference = MxnetRuntime(net, store, ONE_THREAD), OnnxRuntime(net, store, ONE_THREAD)
+    assert not runtime.is_fused
+    assert "fusion changes 'y'" in caplog.text
+    for size in (1, 3, 1):
+        frames = {"x": noise(size, 16, 6, 5)}
+        assert_same(runtime.run(frames), reference.run(frames))
+
+
+def test_only_the_latest_batch_sizes_keep_their_executors():
+    runtime = MxnetRuntime(*stored(block()), ONE_THREAD)
+    sizes = [*range(2, MAX_EXECUTORS + 4), 1]
+    for size in sizes:
+        runtime.run({"x": noise(size, 16, 6, 5)})
+    assert list(runtime._executors) == sizes[-MAX_EXECUTORS:]
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda s, n, w: w.pop("variance#0"), "'variance#0' is missing"),
+        (lambda s, n, w: w.update({"w#0": w["mean#0"]}), "'w#0' has 64 bytes.* takes 1024"),
+        (lambda s, n, w: n["BatchNorm"]["inputs"][0].__setitem__(1, 1), "reads output 1 of 'convolution#0'"),
+        (lambda s, n, w: n["BatchNorm"]["inputs"][0].__setitem__(0, 99), "reads node 99"),
+        (lambda s, n, w: n["BatchNorm"]["inputs"][0].__setitem__(0, -1), "greater than or equal to 0"),
+        (lambda s, n, w: n["BatchNorm"]["inputs"].pop(), "has 4 inputs; it needs 5"),
+        (lambda s, n, w: s["heads"][0].__setitem__(1, 2), "an output reads output 2"),
+        (lambda s, n, w: s["heads"].clear(), "'y' is missing"),
+        (lambda s, n, w: n["Activation"].update(name="batchnorm#0"), "two nodes"),
+        (lambda s, n, w: n["Activation"].update(op="Nonsense"), "unknown operator 'Nonsense'"),
+        (lambda s, n, w: n["Activation"].update(op="_Native"), "foreign code"),
+        (lambda s, n, w: n["Activation"]["attrs"].update(act_type="nonsense"), "'activation#0'.*nonsense"),
+        (lambda s, n, w: n["Convolution"]["attrs"].update(num_group="0"), "below 1"),
+        (lambda s, n, w: n["Convolution"]["attrs"].update(num_filter="8"), "convolution#0"),
+    ],
+)
+def test_malformed_graph_is_refused_in_one_line(edit, message):
+    with pytest.raises(BundleError, match=message) as caught:
+        MxnetRuntime(*edited(block(), edit), ONE_THREAD)
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (ModuleNotFoundError(name="mxnet"), "mxnet is not installed.*'mxnet' extra"),
+        (OSError("libgomp.so.1: cannot open shared object file"), "cannot open.*apt install libgomp1"),
+    ],
+)
+def test_failed_import_names_its_remedy(monkeypatch, error, message):
+    def fail(name):
+        raise error
+
+    with monkeypatch.context() as patch:
+        patch.setattr(mxnet_loader.importlib, "import_module", fail)
+        with pytest.raises(RuntimeUnavailableError, match=message):
+            mxnet_loader._import()
+
+
+def test_process_is_silent_keeps_to_its_threads_and_exits_cleanly():
+    script = """
+        import os, threading
+        from splitwire_common.runtimes.base import RuntimeOptions
+        from tests.cloud.test_mxnet_runtime import FRAME, MxnetRuntime, block, stored
+
+        net, store = stored(block())
+        left_open = []
+
+        def work(threads):
+            left_open.append(MxnetRuntime(net, store, RuntimeOptions(threads=threads)))
+            left_open[-1].run(FRAME)
+            counts.append(len(os.listdir("/proc/self/task")))
+            measured.release()
+            threading.Event().wait()
+
+        counts, measured = [], threading.Semaphore(0)
+        for threads in (1, 1, 3):
+            threading.Thread(target=work, args=[threads], daemon=True).start()
+            measured.acquire(timeout=60)
+        print(counts[1] - counts[0], counts[2] - counts[1])
+    """
+    command = [sys.executable, "-W", "default", "-c", textwrap.dedent(script)]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr, done.stdout) == (0, "", "1 3\n")

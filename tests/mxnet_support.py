@@ -1,0 +1,88 @@
+"""Tiny graphs, stored for every runtime, and the comparison of MXNet with ONNX Runtime."""
+
+import importlib.util
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from splitwire_cloud.mxnet_loader import load_mxnet
+from splitwire_cloud.mxnet_runtime import MxnetRuntime
+from splitwire_common.files import MemoryStore
+from splitwire_common.net import MXNET
+from splitwire_common.runtimes.base import RuntimeOptions
+from splitwire_common.runtimes.onnx_runtime import OnnxRuntime
+from splitwire_splitter.graph.batching import free_batch_axis
+from splitwire_splitter.graph.normalise import normalise
+from splitwire_splitter.mxnet_export import store_mxnet
+from splitwire_splitter.onnx_export import onnx_net
+from tests.assets import unavailable
+
+ONE_THREAD = RuntimeOptions(threads=1)
+
+
+def require_mxnet():
+    """The `mxnet` module, or a skip."""
+    if importlib.util.find_spec("mxnet") is None:
+        unavailable("MXNet is not installed")
+    return load_mxnet()
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def node(op_type, inputs, outputs, **attributes):
+    """Names are lists, or strings with spaces between them."""
+    inputs, outputs = (names.split() if isinstance(names, str) else names for names in (inputs, outputs))
+    return onnx.helper.make_node(op_type, inputs, outputs, **attributes)
+
+
+def make_model(nodes, inputs, outputs, weights=None, opset=17):
+    """A normalised model, with a free batch axis if it allows one. `inputs` holds an example of each."""
+    typed = {
+        name: onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for name, x in inputs.items()
+    }
+    graph = onnx.helper.make_graph(
+        nodes,
+        "test",
+        list(typed.values()),
+        [typed.get(name, onnx.ValueInfoProto(name=name)) for name in outputs],
+        [onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in (weights or {}).items()],
+    )
+    source = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", opset)])
+    model = normalise(ir.from_proto(source), {name: x.shape for name, x in inputs.items()})
+    free_batch_axis(model)
+    return model
+
+
+def stored(model):
+    """The net with both of its graphs, and their files."""
+    store = MemoryStore()
+    net = onnx_net(model, store)
+    return net.model_copy(update={"graphs": {**net.graphs, MXNET: store_mxnet(model, store)}}), store
+
+
+def assert_same(found, expected, tolerance=1e-5):
+    assert found.keys() == expected.keys()
+    for name, wanted in expected.items():
+        assert (found[name].dtype, found[name].shape) == (wanted.dtype, wanted.shape), name
+        if wanted.dtype.kind == "f":
+            np.testing.assert_allclose(found[name], wanted, rtol=tolerance, atol=tolerance, err_msg=name)
+        else:
+            np.testing.assert_array_equal(found[name], wanted, err_msg=name)
+
+
+def assert_mxnet_matches(model, inputs, tolerance=1e-5):
+    """On the fast path, whose own check vouches for the plain one; for a batch too; and again after it."""
+    require_mxnet()
+    net, store = stored(model)
+    reference, runtime = OnnxRuntime(net, store, ONE_THREAD), MxnetRuntime(net, store, ONE_THREAD)
+    frames = [inputs]
+    if net.batchable:
+        frames.append({name: np.concatenate([np.flip(x), x, np.roll(x, 1)]) for name, x in inputs.items()})
+    for frame in (*frames, inputs):
+        assert_same(runtime.run(frame), reference.run(frame), tolerance)
+    assert runtime.is_fused
+    runtime.close()
