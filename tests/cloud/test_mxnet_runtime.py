@@ -98,6 +98,19 @@ def test_convolution_that_is_an_output_is_not_replaced_by_its_activation():
     assert_mxnet_matches(make_model(nodes, FRAME, ["c", "y"], WEIGHTS), FRAME)
 
 
+def test_linear_layer_with_two_readers_is_not_fused_with_one_of_them():
+    nodes = [node("MatMul", "x m", "p"), node("Tanh", "p", "t"), node("Concat", "p t", "y", axis=1)]
+    assert_mxnet_matches(make_model(nodes, FRAME, ["y"], {"m": noise(5, 8)}), FRAME)
+
+
+@pytest.mark.parametrize(
+    "op_type", ["Relu", "LeakyRelu", "Sigmoid", "Softplus", "Abs", "Exp", "Sqrt", "Gelu"]
+)
+def test_linear_layer_fuses_with_its_activation(op_type):
+    nodes = [node("MatMul", "x m", "p"), node(op_type, "p", "y")]
+    assert_mxnet_matches(make_model(nodes, FRAME, ["y"], {"m": noise(5, 8)}, opset=20), FRAME)
+
+
 def test_silu_in_one_pass_is_right_over_the_whole_range():
     symbol = fuse_silu(SymbolFile.model_validate_json(lower(block())[0]))
     assert "broadcast_mul" not in {entry.op for entry in symbol.nodes}

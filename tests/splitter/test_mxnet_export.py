@@ -78,6 +78,7 @@ def test_large_weights_share_their_files_with_the_onnx_graph():
     assert set(net.graphs[ONNX].weights.values()) <= set(net.graphs[MXNET].weights.values())
 
 
+@pytest.mark.filterwarnings("ignore:Cannot decide type")
 def test_stock_gluon_loads_the_symbol_and_weights(tmp_path):
     mx, model = require_mxnet(), layers()
     symbol, weights = lower(model)

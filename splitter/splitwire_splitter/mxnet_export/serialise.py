@@ -26,8 +26,9 @@ def serialise(
     """Each input and output comes with its ONNX type. Returns the JSON, and the weights by variable."""
     # Each output gets a node of its own to bear its name. That also shields it from MXNet's fusion,
     # which overlooks that a convolution is an output and returns the activation after it instead.
+    # The plain identity, _copy, will not do: the pass that removes it can take other operators with it.
     heads = {
-        Sym("_copy", x.shape, x.dtype, x.batched, (x,), {OUTPUT: dtype}): name
+        Sym("BlockGrad", x.shape, x.dtype, x.batched, (x,), {OUTPUT: dtype}): name
         for name, (x, dtype) in outputs.items()
     }
     ids: dict[Sym, int] = {}
@@ -35,7 +36,9 @@ def serialise(
     weights = {}
     # Escaped names have no '#', so the numbered ones cannot collide with them.
     counts: collections.Counter[str] = collections.Counter()
-    for x in _in_order([*inputs, *heads]):
+    order = list(_in_order([*inputs, *heads]))
+    readers = collections.Counter(source for x in order for source in x.inputs)
+    for x in order:
         attrs = {key: _format(value) for key, value in x.attrs.items()}
         if x in inputs:
             name = escape(x.name)
@@ -52,8 +55,11 @@ def serialise(
             attrs |= {SHAPE: _format(shape), DTYPE: str(DTYPE_CODES[x.dtype])}
             if x.data is not None:
                 weights[name] = x.data.reshape(shape)
-        ids[x] = len(nodes)
         nodes.append(SymbolNode(op=x.op, name=name, attrs=attrs, inputs=[(ids[i], 0, 0) for i in x.inputs]))
+        if x.op == "FullyConnected" and readers[x] > 1:
+            # MXNet would fuse an activation into it, and give that result to the other readers as well.
+            nodes.append(SymbolNode(op="BlockGrad", name=f"{name}#shared", inputs=[(len(nodes) - 1, 0, 0)]))
+        ids[x] = len(nodes) - 1
     return SymbolFile(nodes=nodes, heads=[(ids[x], 0, 0) for x in heads]).to_json(), weights
 
 
