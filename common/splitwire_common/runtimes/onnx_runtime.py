@@ -12,8 +12,8 @@ _CUDA = "CUDAExecutionProvider"
 _FATAL_ONLY = 4
 
 
-def open_session(model: bytes | str, options: RuntimeOptions) -> Any:
-    """An InferenceSession on exactly the device asked for, from a serialised model or its path."""
+def open_session(model: bytes, options: RuntimeOptions, *, optimise: bool = True) -> Any:
+    """An InferenceSession on exactly the device asked for."""
     import onnxruntime
 
     settings = onnxruntime.SessionOptions()
@@ -22,6 +22,8 @@ def open_session(model: bytes | str, options: RuntimeOptions) -> Any:
     settings.intra_op_num_threads = options.threads or 0
     # Threads that spin between frames take the cores from the other stages of the pipeline.
     settings.add_session_config_entry("session.force_spinning_stop", "1")
+    if not optimise:
+        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     on_gpu = options.gpu_index is not None
     no_gpu = RuntimeUnavailableError(
         f"onnxruntime cannot use {options.device}: it needs the onnxruntime-gpu package, "

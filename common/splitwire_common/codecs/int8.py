@@ -1,0 +1,46 @@
+"""A float tensor in 8 bits a value. The top net quantises it, over each channel's range in that frame."""
+
+import numpy as np
+
+from splitwire_common.codecs.packing import pack, unpack
+from splitwire_common.errors import BundleError
+from splitwire_common.manifest import Quantisation
+from splitwire_common.tensors import Array, Tensors, TensorSpec, check_finite
+
+HIGHEST_CODE = 255
+_FLOAT = np.dtype("<f4")
+
+
+class Int8Coder:
+    def __init__(self, tensor: TensorSpec, quantisation: Quantisation) -> None:
+        shape, axis = tensor.static_shape, quantisation.channel_axis
+        if not tensor.is_float or axis >= len(shape):
+            raise BundleError(f"the bundle asks to quantise tensor {tensor} along axis {axis}")
+        self._tensor, self._names = tensor, quantisation
+        self._channels = shape[axis]
+        self._per_channel = [size if index == axis else 1 for index, size in enumerate(shape)]
+        self.top_outputs = [
+            TensorSpec(name=quantisation.codes, dtype="uint8", shape=shape),
+            TensorSpec(name=quantisation.ranges, dtype="float32", shape=(1, 3, self._channels)),
+        ]
+
+    def encode(self, top_outputs: Tensors) -> bytes:
+        # The means are only there for this check: a minimum or maximum can pass over NaN, a mean cannot.
+        ranges = top_outputs[self._names.ranges][0]
+        check_finite(self._tensor.name, ranges)
+        codes = np.ascontiguousarray(top_outputs[self._names.codes]).reshape(-1)
+        return pack(ranges[:2].astype(_FLOAT).tobytes(), codes.data)
+
+    def decode(self, data: bytes) -> Array:
+        header_bytes = 2 * self._channels * _FLOAT.itemsize
+        size = header_bytes + self._tensor.size
+        content = unpack(data, f"tensor {self._tensor.name!r}", min_bytes=size, max_bytes=size)
+        lowest, step = np.frombuffer(content, _FLOAT, 2 * self._channels).reshape(2, *self._per_channel)
+        codes = np.frombuffer(content, np.uint8, offset=header_bytes).reshape(self._tensor.static_shape)
+        with np.errstate(over="ignore", invalid="ignore"):
+            values = codes.astype(np.float32)
+            values *= step
+            values += lowest
+            array: Array = values.astype(self._tensor.dtype, copy=False)
+        check_finite(self._tensor.name, array)
+        return array

@@ -1,0 +1,121 @@
+"""Turns a picture, in whatever form it comes, into upright 8-bit RGB."""
+
+import io
+import os
+from typing import BinaryIO, Literal, TypeAlias
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from splitwire_common.errors import ImageError, UsageError
+from splitwire_common.limits import MAX_IMAGE_PIXELS
+from splitwire_common.tensors import Array, format_shape
+
+ImageLike: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | Array
+ChannelOrder: TypeAlias = Literal["rgb", "bgr"]
+
+# Pillow knows more, but some of those run outside programs, and none comes from a camera.
+FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF", "GIF", "PPM", "JPEG2000")
+
+
+def load_rgb(image: ImageLike, channel_order: ChannelOrder = "rgb") -> Array:
+    """Height x width x 3, uint8. `channel_order` describes arrays; files and PIL images know their own."""
+    if channel_order not in ("rgb", "bgr"):
+        raise UsageError(f"channel_order is 'rgb' or 'bgr', not {channel_order!r}")
+    if isinstance(image, np.ndarray):
+        return _from_array(image, channel_order)
+    if isinstance(image, Image.Image):
+        return _decode(image, "the PIL image")
+    if isinstance(image, bytes | bytearray | memoryview):
+        return _decode(io.BytesIO(image), f"the image of {len(image):,} bytes")
+    if not isinstance(image, str | os.PathLike):
+        raise ImageError(f"an image is a path, bytes, a PIL image or an array, not {type(image).__name__}")
+    try:
+        with open(image, "rb") as file:  # noqa: PTH123
+            return _decode(file, os.fspath(image))
+    except (OSError, ValueError) as error:
+        raise ImageError(f"cannot read {os.fspath(image)}: {getattr(error, 'strerror', error)}") from error
+
+
+def looks_like_image(path: os.PathLike[str]) -> bool:
+    """Judges by the content, not by the name."""
+    try:
+        Image.open(os.fspath(path), formats=FORMATS).close()
+    except Image.DecompressionBombError:
+        return True
+    except Exception:  # Pillow's decoders raise all kinds.
+        return False
+    return True
+
+
+def check_pixel_count(width: int, height: int, what: str) -> None:
+    if width * height == 0:
+        raise ImageError(f"{what} is empty ({width}x{height})")
+    if width * height > MAX_IMAGE_PIXELS:
+        raise ImageError(
+            f"{what} has {width}x{height} pixels; the limit is {MAX_IMAGE_PIXELS:,}. Scale it down first."
+        )
+
+
+def _decode(source: Image.Image | BinaryIO, what: str) -> Array:
+    try:
+        picture = source if isinstance(source, Image.Image) else Image.open(source, formats=FORMATS)
+        check_pixel_count(picture.width, picture.height, what)
+        picture.load()
+        return _to_rgb(_upright(picture), what)
+    except ImageError:
+        raise
+    except Image.DecompressionBombError as error:
+        raise ImageError(f"{what} has more than {MAX_IMAGE_PIXELS:,} pixels. Scale it down first.") from error
+    except UnidentifiedImageError as error:
+        raise ImageError(f"{what} is damaged, or not an image in {', '.join(FORMATS)} format") from error
+    except Exception as error:  # Pillow's decoders raise all kinds.
+        raise ImageError(f"{what} is damaged: {error}") from error
+
+
+def _upright(picture: Image.Image) -> Image.Image:
+    # exif_transpose copies even an upright picture.
+    is_turned = picture.getexif().get(ExifTags.Base.Orientation, 1) != 1
+    return ImageOps.exif_transpose(picture) if is_turned else picture
+
+
+def _to_rgb(picture: Image.Image, what: str) -> Array:
+    if picture.mode.startswith("I"):
+        # Pillow's own conversion would clip 16-bit grey to white.
+        deep = np.asarray(picture)
+        if deep.min() < 0 or deep.max() > np.iinfo(np.uint16).max:
+            raise ImageError(f"{what} holds 32-bit values; save it with 8 or 16 bits a channel")
+        return _from_array(deep.astype(np.uint16), "rgb")
+    if picture.mode == "F":
+        raise ImageError(f"{what} holds floating-point values; save it with 8 or 16 bits a channel")
+    if picture.mode == "CMYK" and picture.info.get("icc_profile"):
+        from PIL import ImageCms
+
+        inks = ImageCms.ImageCmsProfile(io.BytesIO(picture.info["icc_profile"]))
+        if inks.profile.xcolor_space.strip() == "CMYK":
+            transform = ImageCms.buildTransform(inks, ImageCms.createProfile("sRGB"), "CMYK", "RGB")
+            picture = transform.apply(picture)
+    if picture.has_transparency_data:
+        return _from_array(np.asarray(picture.convert("RGBA")), "rgb")
+    return np.asarray(picture if picture.mode == "RGB" else picture.convert("RGB"))
+
+
+def _from_array(array: Array, channel_order: ChannelOrder) -> Array:
+    if array.ndim == 2:
+        array = array[:, :, None]
+    if array.ndim != 3 or array.shape[2] not in (1, 3, 4):
+        raise ImageError(
+            f"an image array is height x width x 1, 3 or 4 channels, not {format_shape(array.shape)}"
+        )
+    check_pixel_count(array.shape[1], array.shape[0], "the image array")
+    if array.dtype == np.uint16:
+        array = (array >> 8).astype(np.uint8)
+    if array.dtype != np.uint8:
+        raise ImageError(f"an image array holds uint8 (0 to 255) or uint16, not {array.dtype}")
+    if array.shape[2] == 1:
+        return np.repeat(array, 3, axis=2)
+    colors = array[:, :, 2::-1] if channel_order == "bgr" else array[:, :, :3]
+    if array.shape[2] == 4 and array[:, :, 3].any():
+        # What lies under full transparency is arbitrary. An alpha of 0 everywhere is mere padding.
+        return np.where(array[:, :, 3:] == 0, np.uint8(255), colors)
+    return colors

@@ -1,0 +1,110 @@
+"""The manifest: everything about a bundle but the bytes of its graphs and weights. See docs/bundle.md."""
+
+import json
+from collections.abc import Iterator
+from typing import Literal
+
+import pydantic
+from pydantic import Field, NonNegativeInt, model_validator
+
+from splitwire_common.errors import BundleError, UsageError
+from splitwire_common.limits import MAX_BUNDLE_BYTES, MAX_UNPACKED_BYTES
+from splitwire_common.net import Net, Sha256
+from splitwire_common.schema import Record, describe
+from splitwire_common.spec import ModelSpec
+
+FORMAT_VERSION = 1
+
+
+class StoredCut(Record):
+    """The bottom net's inputs are the tensors that cross. All codecs of a cut share its bottom net."""
+
+    edge_macs: NonNegativeInt
+    bottom: Net
+
+
+class Quantisation(Record):
+    """The two outputs of the top net that stand for one crossing tensor."""
+
+    # uint8, in the tensor's shape.
+    codes: str
+    # float32, 1 x 3 x channels: each channel's lowest value, step and mean.
+    ranges: str
+    channel_axis: NonNegativeInt
+
+
+class Route(Record):
+    name: str
+    kind: Literal["split"] = "split"
+    cut: NonNegativeInt
+    codec: Literal["lossless", "int8"]
+    top: Net
+    # By crossing tensor. The top net gives all others as they are.
+    quantised: dict[str, Quantisation] = {}
+
+
+class Manifest(Record):
+    format_version: int = FORMAT_VERSION
+    source: str
+    spec: ModelSpec
+    total_macs: NonNegativeInt
+    cuts: tuple[StoredCut, ...] = Field(min_length=1)
+    # The best comes first.
+    routes: tuple[Route, ...] = Field(min_length=1)
+    file_sizes: dict[Sha256, NonNegativeInt]
+
+    @model_validator(mode="after")
+    def _check_references(self) -> "Manifest":
+        if self.spec.input.size is None:
+            raise ValueError("the spec has no input size")
+        if any(route.cut >= len(self.cuts) for route in self.routes):
+            raise ValueError("a route refers to a cut that is not there")
+        for net in self._nets():
+            if not net.inputs or not all(tensor.is_static for tensor in net.inputs):
+                raise ValueError("a net has no inputs of fixed shapes")
+            if (unpacked := sum(tensor.nbytes for tensor in net.inputs)) > MAX_UNPACKED_BYTES:
+                raise ValueError(
+                    f"a frame unpacks to {unpacked:,} bytes; the limit is {MAX_UNPACKED_BYTES:,}"
+                )
+            if any(not graph.files <= self.file_sizes.keys() for graph in net.graphs.values()):
+                raise ValueError("a net refers to a file that is not listed")
+        if (total := sum(self.file_sizes.values())) > MAX_BUNDLE_BYTES:
+            raise ValueError(f"its files hold {total:,} bytes; the limit is {MAX_BUNDLE_BYTES:,}")
+        return self
+
+    def _nets(self) -> Iterator[Net]:
+        yield from (cut.bottom for cut in self.cuts)
+        yield from (route.top for route in self.routes)
+
+    def edge_share(self, cut: StoredCut) -> float:
+        return cut.edge_macs / self.total_macs if self.total_macs else 0.0
+
+    def route_index(self, codec: str | None) -> int:
+        """The best route with this codec, or the best of all for None."""
+        codecs: list[str] = [route.codec for route in self.routes]
+        if codec is not None and codec not in codecs:
+            raise UsageError(f"the bundle has no codec {codec!r}; it has {', '.join(dict.fromkeys(codecs))}")
+        return 0 if codec is None else codecs.index(codec)
+
+    def to_bytes(self) -> bytes:
+        return self.model_dump_json().encode()
+
+
+def parse_manifest(content: bytes, origin: str) -> Manifest:
+    """`origin` is what error messages call the bundle."""
+    try:
+        table = json.loads(content)
+        version = table["format_version"]
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise BundleError(f"{origin} is damaged: its manifest cannot be read") from error
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise BundleError(
+            f"{origin} has format version {version}, which is newer than this splitwire reads "
+            f"(up to {FORMAT_VERSION}). Upgrade splitwire."
+        )
+    try:
+        if version != FORMAT_VERSION:
+            raise BundleError(f"{origin} is damaged: there is no format version {version!r}")
+        return Manifest.model_validate(table)
+    except pydantic.ValidationError as error:
+        raise BundleError(f"{origin} has an invalid manifest: {describe(error)}") from error

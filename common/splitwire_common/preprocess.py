@@ -1,0 +1,70 @@
+"""Fits a picture to the network's input, and maps boxes back. Scaling of values is the top net's job."""
+
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from splitwire_common.spec import InputSpec, Interpolation
+from splitwire_common.tensors import Array
+
+_OPENCV_FILTERS = {
+    "bilinear": cv2.INTER_LINEAR,
+    "bicubic": cv2.INTER_CUBIC,
+    "nearest": cv2.INTER_NEAREST,
+    "area": cv2.INTER_AREA,
+}
+_PILLOW_FILTERS = {
+    "bilinear-antialias": Image.Resampling.BILINEAR,
+    "bicubic-antialias": Image.Resampling.BICUBIC,
+}
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where the source picture lies in the network's input."""
+
+    source_width: int
+    source_height: int
+    left: int
+    top: int
+    width: int
+    height: int
+
+    def to_source(self, boxes_xyxy: Array) -> Array:
+        # The scales follow from the rounded size, so that this is the exact inverse of the resizing.
+        source = np.array([self.source_width, self.source_height] * 2, np.float32)
+        scale = source / np.array([self.width, self.height] * 2, np.float32)
+        offset = np.array([self.left, self.top] * 2, np.float32)
+        mapped: Array = np.clip((boxes_xyxy - offset) * scale, 0, source)
+        return mapped
+
+
+def place(source_width: int, source_height: int, spec: InputSpec) -> Placement:
+    full_width, full_height = spec.fixed_size
+    if spec.resize == "stretch":
+        return Placement(source_width, source_height, 0, 0, full_width, full_height)
+    ratio = min(full_width / source_width, full_height / source_height)
+    to_integer = int if spec.rounding == "down" else round
+    width, height = (max(1, to_integer(side * ratio)) for side in (source_width, source_height))
+    left, top = ((full_width - width) // 2, (full_height - height) // 2) if spec.align == "center" else (0, 0)
+    return Placement(source_width, source_height, left, top, width, height)
+
+
+def preprocess(rgb: Array, spec: InputSpec) -> tuple[Array, Placement]:
+    """The top net's input: a new uint8 array, 1 x height x width x channels, in the model's colour order."""
+    at = place(rgb.shape[1], rgb.shape[0], spec)
+    resized = _resize(np.ascontiguousarray(rgb), (at.width, at.height), spec.interpolation)
+    if spec.color != "RGB":
+        resized = cv2.cvtColor(resized, cv2.COLOR_RGB2BGR if spec.color == "BGR" else cv2.COLOR_RGB2GRAY)
+    full_width, full_height = spec.fixed_size
+    pixels = np.full((1, full_height, full_width, spec.channels), spec.pad_value, np.uint8)
+    pixels[0, at.top : at.top + at.height, at.left : at.left + at.width] = np.atleast_3d(resized)
+    return pixels, at
+
+
+def _resize(rgb: Array, size: tuple[int, int], interpolation: Interpolation) -> Array:
+    if interpolation in _PILLOW_FILTERS:
+        return np.asarray(Image.fromarray(rgb).resize(size, _PILLOW_FILTERS[interpolation]))
+    return cv2.resize(rgb, size, interpolation=_OPENCV_FILTERS[interpolation])

@@ -1,0 +1,72 @@
+"""Reads model specs, ours and the user's, and label files."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from splitwire_common.errors import SpecError, UsageError
+from splitwire_common.files import read_text
+from splitwire_common.schema import describe, suggest
+from splitwire_common.spec import ModelSpec
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+SPEC_FORMAT_VERSION = 1
+_PRESET_FOLDER = Path(__file__).parent
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in _PRESET_FOLDER.glob("*.toml"))
+
+
+def load_preset(name: str) -> ModelSpec:
+    if name not in preset_names():
+        raise UsageError(f"there is no preset {name!r}{suggest(name, preset_names())}")
+    return load_spec(_PRESET_FOLDER / f"{name}.toml")
+
+
+def load_spec(path: Path) -> ModelSpec:
+    try:
+        table = tomllib.loads(read_text(path))
+        version = table.pop("format_version", SPEC_FORMAT_VERSION)
+        if version != SPEC_FORMAT_VERSION:
+            raise ValueError(f"its format_version is {version!r}; this splitwire reads {SPEC_FORMAT_VERSION}")
+        if isinstance(table.get("labels"), str):
+            table["labels"] = load_labels(path.parent / table["labels"])
+        if "extends" in table:
+            table = _overlay(load_preset(str(table.pop("extends"))).model_dump(), table)
+        return ModelSpec.model_validate(table)
+    except OSError as error:
+        raise SpecError(f"cannot read the spec {path}: {error.strerror}") from error
+    except pydantic.ValidationError as error:
+        raise SpecError(f"the spec {path} is invalid: {describe(error)}") from error
+    except ValueError as error:
+        raise SpecError(f"the spec {path} is invalid: {error}") from error
+
+
+def load_labels(path: Path) -> tuple[str, ...]:
+    """One label a line, in the order of the class IDs. Blank lines do not count."""
+    try:
+        labels = tuple(label for line in read_text(path).split("\n") if (label := line.strip()))
+    except OSError as error:
+        raise SpecError(f"cannot read the labels {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise SpecError(f"cannot read the labels {path}: {error}") from error
+    if not labels:
+        raise SpecError(f"{path} holds no labels; write one a line")
+    return labels
+
+
+def _overlay(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    merged = base | changes
+    for key, table in changes.items():
+        inherited = base.get(key)
+        if isinstance(table, dict) and isinstance(inherited, dict):
+            is_other_head = table.get("type", inherited.get("type")) != inherited.get("type")
+            merged[key] = table if is_other_head else inherited | table
+    return merged

@@ -1,0 +1,91 @@
+"""The model spec: what a graph does not say about its own input and output. See docs/specs.md."""
+
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from splitwire_common.limits import MAX_INPUT_SIDE
+from splitwire_common.schema import Record
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _as_pair(value: Any) -> Any:
+    return [value, value] if isinstance(value, int) else value
+
+
+Fraction: TypeAlias = Annotated[float, Field(ge=0, le=1)]
+Side: TypeAlias = Annotated[int, Field(ge=1, le=MAX_INPUT_SIDE)]
+PerChannel: TypeAlias = Annotated[tuple[float, ...], BeforeValidator(_as_list)]
+Interpolation: TypeAlias = Literal[
+    "bilinear", "bicubic", "nearest", "area", "bilinear-antialias", "bicubic-antialias"
+]
+
+
+class InputSpec(Record):
+    # Width, then height. Bundles always have it; a spec may leave it to the model.
+    size: Annotated[tuple[Side, Side], BeforeValidator(_as_pair)] | None = None
+    layout: Literal["NCHW", "NHWC"] = "NCHW"
+    color: Literal["RGB", "BGR", "GRAY"] = "RGB"
+    # The model gets (pixel / divisor - mean) / std, with the channels in its own order.
+    divisor: float = Field(default=1.0, gt=0)
+    mean: PerChannel = (0.0,)
+    std: PerChannel = (1.0,)
+    resize: Literal["stretch", "letterbox"] = "stretch"
+    interpolation: Interpolation = "bilinear"
+    rounding: Literal["nearest", "down"] = "nearest"
+    align: Literal["center", "top-left"] = "center"
+    pad_value: int = Field(default=0, ge=0, le=255)
+
+    @field_validator("layout", "color", mode="before")
+    @classmethod
+    def _ignore_case(cls, value: Any) -> Any:
+        return value.upper().replace("GREY", "GRAY") if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _check_scaling(self) -> "InputSpec":
+        for key, values in (("mean", self.mean), ("std", self.std)):
+            if len(values) not in (1, self.channels):
+                raise ValueError(
+                    f"{key} has {len(values)} values; give one, or one for each {self.color} channel"
+                )
+        if 0 in self.std:
+            raise ValueError("std must not be 0")
+        return self
+
+    @property
+    def channels(self) -> int:
+        return 1 if self.color == "GRAY" else 3
+
+    @property
+    def fixed_size(self) -> tuple[int, int]:
+        assert self.size is not None, "the size is settled before a model is split"
+        return self.size
+
+
+class HeadSpec(Record):
+    """The head's type. All other keys are options, which that head checks."""
+
+    model_config = ConfigDict(extra="allow")
+
+    type: str
+
+
+class NmsSpec(Record):
+    min_score: Fraction = 0.25
+    # At 1 no box suppresses another.
+    iou: Fraction = 0.45
+    per_class: bool = True
+    # Whether one box may be reported under several classes, and not only under its best.
+    multi_label: bool = False
+    max_detections: int = Field(default=300, ge=1, le=100_000)
+
+
+class ModelSpec(Record):
+    input: InputSpec = InputSpec()
+    # Without a head, replies hold the model's raw outputs.
+    head: HeadSpec | None = None
+    nms: NmsSpec = NmsSpec()
+    labels: tuple[str, ...] = ()

@@ -1,0 +1,172 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class GetModelRequest(_message.Message):
+    __slots__ = ("name", "cached_digest")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    CACHED_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    cached_digest: str
+    def __init__(self, name: _Optional[str] = ..., cached_digest: _Optional[str] = ...) -> None: ...
+
+class GetModelResponse(_message.Message):
+    __slots__ = ("name", "digest", "packed_manifest")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    PACKED_MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    digest: str
+    packed_manifest: bytes
+    def __init__(self, name: _Optional[str] = ..., digest: _Optional[str] = ..., packed_manifest: _Optional[bytes] = ...) -> None: ...
+
+class DownloadRequest(_message.Message):
+    __slots__ = ("digest", "file_sha256s")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    FILE_SHA256S_FIELD_NUMBER: _ClassVar[int]
+    digest: str
+    file_sha256s: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, digest: _Optional[str] = ..., file_sha256s: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class DownloadResponse(_message.Message):
+    __slots__ = ("file_sha256", "chunk")
+    FILE_SHA256_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    file_sha256: str
+    chunk: bytes
+    def __init__(self, file_sha256: _Optional[str] = ..., chunk: _Optional[bytes] = ...) -> None: ...
+
+class InferRequest(_message.Message):
+    __slots__ = ("hello", "frame")
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    FRAME_FIELD_NUMBER: _ClassVar[int]
+    hello: Hello
+    frame: Frame
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., frame: _Optional[_Union[Frame, _Mapping]] = ...) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("digest", "model_name")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    MODEL_NAME_FIELD_NUMBER: _ClassVar[int]
+    digest: str
+    model_name: str
+    def __init__(self, digest: _Optional[str] = ..., model_name: _Optional[str] = ...) -> None: ...
+
+class Frame(_message.Message):
+    __slots__ = ("id", "route", "level", "parts", "min_score", "nms_iou", "raw")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ROUTE_FIELD_NUMBER: _ClassVar[int]
+    LEVEL_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    MIN_SCORE_FIELD_NUMBER: _ClassVar[int]
+    NMS_IOU_FIELD_NUMBER: _ClassVar[int]
+    RAW_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    route: int
+    level: int
+    parts: _containers.RepeatedCompositeFieldContainer[Part]
+    min_score: float
+    nms_iou: float
+    raw: bool
+    def __init__(self, id: _Optional[int] = ..., route: _Optional[int] = ..., level: _Optional[int] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., min_score: _Optional[float] = ..., nms_iou: _Optional[float] = ..., raw: _Optional[bool] = ...) -> None: ...
+
+class Part(_message.Message):
+    __slots__ = ("name", "data")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    data: bytes
+    def __init__(self, name: _Optional[str] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class InferResponse(_message.Message):
+    __slots__ = ("welcome", "result")
+    WELCOME_FIELD_NUMBER: _ClassVar[int]
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    welcome: Welcome
+    result: Result
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., result: _Optional[_Union[Result, _Mapping]] = ...) -> None: ...
+
+class Welcome(_message.Message):
+    __slots__ = ("window", "max_message_bytes")
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    window: int
+    max_message_bytes: int
+    def __init__(self, window: _Optional[int] = ..., max_message_bytes: _Optional[int] = ...) -> None: ...
+
+class Result(_message.Message):
+    __slots__ = ("frame_id", "detections", "tensors", "error", "timings")
+    FRAME_ID_FIELD_NUMBER: _ClassVar[int]
+    DETECTIONS_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    TIMINGS_FIELD_NUMBER: _ClassVar[int]
+    frame_id: int
+    detections: Detections
+    tensors: RawTensors
+    error: FrameError
+    timings: ServerTimings
+    def __init__(self, frame_id: _Optional[int] = ..., detections: _Optional[_Union[Detections, _Mapping]] = ..., tensors: _Optional[_Union[RawTensors, _Mapping]] = ..., error: _Optional[_Union[FrameError, _Mapping]] = ..., timings: _Optional[_Union[ServerTimings, _Mapping]] = ...) -> None: ...
+
+class Detections(_message.Message):
+    __slots__ = ("class_ids", "scores", "boxes_xyxy")
+    CLASS_IDS_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
+    BOXES_XYXY_FIELD_NUMBER: _ClassVar[int]
+    class_ids: _containers.RepeatedScalarFieldContainer[int]
+    scores: _containers.RepeatedScalarFieldContainer[float]
+    boxes_xyxy: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, class_ids: _Optional[_Iterable[int]] = ..., scores: _Optional[_Iterable[float]] = ..., boxes_xyxy: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class RawTensors(_message.Message):
+    __slots__ = ("tensors",)
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
+    def __init__(self, tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ...) -> None: ...
+
+class Tensor(_message.Message):
+    __slots__ = ("name", "dtype", "shape", "data")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    dtype: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    data: bytes
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class FrameError(_message.Message):
+    __slots__ = ("code", "message")
+    class Code(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        CODE_UNSPECIFIED: _ClassVar[FrameError.Code]
+        CODE_INVALID_FRAME: _ClassVar[FrameError.Code]
+        CODE_INFERENCE_FAILED: _ClassVar[FrameError.Code]
+        CODE_TOO_LARGE: _ClassVar[FrameError.Code]
+    CODE_UNSPECIFIED: FrameError.Code
+    CODE_INVALID_FRAME: FrameError.Code
+    CODE_INFERENCE_FAILED: FrameError.Code
+    CODE_TOO_LARGE: FrameError.Code
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    code: FrameError.Code
+    message: str
+    def __init__(self, code: _Optional[_Union[FrameError.Code, str]] = ..., message: _Optional[str] = ...) -> None: ...
+
+class ServerTimings(_message.Message):
+    __slots__ = ("decode_us", "bottom_us", "head_us", "queue_us")
+    DECODE_US_FIELD_NUMBER: _ClassVar[int]
+    BOTTOM_US_FIELD_NUMBER: _ClassVar[int]
+    HEAD_US_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_US_FIELD_NUMBER: _ClassVar[int]
+    decode_us: int
+    bottom_us: int
+    head_us: int
+    queue_us: int
+    def __init__(self, decode_us: _Optional[int] = ..., bottom_us: _Optional[int] = ..., head_us: _Optional[int] = ..., queue_us: _Optional[int] = ...) -> None: ...

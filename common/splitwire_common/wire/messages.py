@@ -1,0 +1,72 @@
+"""Conversions between wire messages and our types."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from splitwire_common import errors
+from splitwire_common.detections import Detections
+from splitwire_common.tensors import Array, Tensors
+from splitwire_common.wire import inference_pb2 as pb
+
+_FRAME_ERRORS: dict[pb.FrameError.Code, type[errors.FrameError]] = {
+    pb.FrameError.CODE_INVALID_FRAME: errors.TensorError,
+    pb.FrameError.CODE_TOO_LARGE: errors.FrameTooLargeError,
+    pb.FrameError.CODE_INFERENCE_FAILED: errors.InferenceError,
+}
+_SERVER_STAGES = ("queue", "decode", "bottom", "head")
+_MAX_UINT32 = 2**32 - 1
+
+
+def error_to_wire(error: Exception) -> pb.FrameError:
+    codes = (code for code, kind in _FRAME_ERRORS.items() if isinstance(error, kind))
+    return pb.FrameError(code=next(codes, pb.FrameError.CODE_INFERENCE_FAILED), message=str(error))
+
+
+def error_from_wire(message: pb.FrameError) -> errors.FrameError:
+    return _FRAME_ERRORS.get(message.code, errors.FrameError)(f"the server reports: {message.message}")
+
+
+def detections_to_wire(found: Detections) -> pb.Detections:
+    return pb.Detections(
+        class_ids=found.class_ids.tolist(),
+        scores=found.scores.tolist(),
+        boxes_xyxy=found.boxes.ravel().tolist(),
+    )
+
+
+def detections_from_wire(message: pb.Detections) -> Detections:
+    try:
+        boxes = np.array(message.boxes_xyxy, np.float32).reshape(-1, 4)
+        return Detections(class_ids=np.array(message.class_ids), scores=np.array(message.scores), boxes=boxes)
+    except ValueError as error:
+        raise errors.ServerError(f"the server sent malformed detections: {error}") from error
+
+
+def tensors_to_wire(tensors: Tensors) -> pb.RawTensors:
+    return pb.RawTensors(
+        tensors=[
+            pb.Tensor(name=name, dtype=array.dtype.name, shape=array.shape, data=array.tobytes())
+            for name, array in tensors.items()
+        ]
+    )
+
+
+def tensors_from_wire(message: pb.RawTensors) -> dict[str, Array]:
+    try:
+        return {t.name: np.frombuffer(t.data, t.dtype).reshape(t.shape).copy() for t in message.tensors}
+    except (TypeError, ValueError) as error:
+        raise errors.ServerError(f"the server sent a malformed tensor: {error}") from error
+
+
+def timings_to_wire(timings_ms: Mapping[str, float]) -> pb.ServerTimings:
+    return pb.ServerTimings(
+        **{
+            f"{stage}_us": min(round(timings_ms.get(stage, 0) * 1000), _MAX_UINT32)
+            for stage in _SERVER_STAGES
+        }
+    )
+
+
+def timings_from_wire(message: pb.ServerTimings) -> dict[str, float]:
+    return {stage: getattr(message, f"{stage}_us") / 1000 for stage in _SERVER_STAGES}

@@ -1,0 +1,69 @@
+"""Addresses, and the gRPC settings that both ends must agree on."""
+
+import re
+from dataclasses import dataclass
+
+from splitwire_common.errors import UsageError
+from splitwire_common.limits import DEFAULT_MAX_MESSAGE_BYTES
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+
+Options = list[tuple[str, int]]
+
+
+@dataclass(frozen=True)
+class Keepalive:
+    """A dead link is noticed within period plus time-out.
+
+    Pings queue behind frames, so a shorter time-out would declare slow links dead.
+    """
+
+    period_s: float = 20
+    timeout_s: float = 20
+
+
+KEEPALIVE = Keepalive()
+
+
+def split_address(address: str) -> tuple[str, int]:
+    match = re.fullmatch(r"(\[[0-9A-Fa-f:.]+(?:%[\w.-]+)?\]|[\w.-]+):([0-9]{1,5})", address)
+    if not match or int(match[2]) > 65535:
+        raise UsageError(
+            f"an address is HOST:PORT, such as {DEFAULT_ADDRESS} or [::1]:50051, not {address!r}"
+        )
+    return match[1], int(match[2])
+
+
+def client_options(address: str, keepalive: Keepalive = KEEPALIVE) -> Options:
+    is_loopback = re.fullmatch(r"localhost|127(\.\d+){3}|\[::1\]", split_address(address)[0]) is not None
+    return [
+        *_shared_options(DEFAULT_MAX_MESSAGE_BYTES, keepalive),
+        # A proxy from the environment would take the address for its own machine.
+        ("grpc.enable_http_proxy", int(not is_loopback)),
+        ("grpc.initial_reconnect_backoff_ms", 200),
+        ("grpc.max_reconnect_backoff_ms", 2000),
+        # Otherwise a new client would inherit another's connection, and its back-off.
+        ("grpc.use_local_subchannel_pool", 1),
+    ]
+
+
+def server_options(max_message_bytes: int, keepalive: Keepalive = KEEPALIVE) -> Options:
+    return [
+        *_shared_options(max_message_bytes, keepalive),
+        # By default a server throws out clients that ping more than once in five minutes.
+        ("grpc.http2.min_ping_interval_without_data_ms", round(keepalive.period_s * 1000 / 2)),
+        # With port reuse, a second server would silently take half of the connections.
+        ("grpc.so_reuseport", 0),
+    ]
+
+
+def _shared_options(max_message_bytes: int, keepalive: Keepalive) -> Options:
+    return [
+        ("grpc.max_receive_message_length", max_message_bytes),
+        ("grpc.keepalive_time_ms", round(keepalive.period_s * 1000)),
+        ("grpc.keepalive_timeout_ms", round(keepalive.timeout_s * 1000)),
+        # This one, not the documented one above, bounds the wait for a ping's answer.
+        ("grpc.http2.ping_timeout_ms", round(keepalive.timeout_s * 1000)),
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
