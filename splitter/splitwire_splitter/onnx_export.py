@@ -23,13 +23,20 @@ def onnx_net(model: ir.Model, store: MemoryStore) -> Net:
 
 def _store_graph(model: ir.Model, store: MemoryStore) -> StoredGraph:
     skeleton = model.clone()
+    # Node names must be unique too, and this way a runtime's complaint names a tensor that users know.
+    for node in skeleton.graph.all_nodes():
+        node.name = next((value.name for value in node.outputs if value.name), None)
     weights = {}
     for value in skeleton.graph.initializers.values():
         tensor, name = value.const_value, name_of(value)
-        if tensor is not None and tensor.dtype != ir.DataType.STRING and tensor.nbytes >= _MIN_WEIGHT_FILE_BYTES:
+        if (
+            tensor is not None
+            and tensor.dtype != ir.DataType.STRING
+            and tensor.nbytes >= _MIN_WEIGHT_FILE_BYTES
+        ):
             weights[name] = store.add(tensor.tobytes())
             value.const_value = ir.ExternalTensor(
-                weights[name], 0, tensor.nbytes, tensor.dtype, shape=tensor.shape, name=name
+                weights[name], 0, tensor.nbytes, tensor.dtype, shape=ir.Shape(tensor.shape.numpy()), name=name
             )
     proto: onnx.ModelProto = ir.to_proto(skeleton)
     del proto.graph.value_info[:]

@@ -14,6 +14,7 @@ from splitwire_common.errors import ModelError, SplitwireError
 from splitwire_common.runtimes.base import RuntimeOptions
 from splitwire_common.runtimes.onnx_runtime import open_session
 from splitwire_common.tensors import Array
+from splitwire_splitter.graph.builder import GraphBuilder, constant_value
 from splitwire_splitter.graph.values import constant_of, name_of, static_shape, subgraphs_of, values_read_by
 
 _RANDOM_OPS = {
@@ -34,7 +35,7 @@ def infer_and_fold(model: ir.Model) -> None:
         elif (arrays := _constant_outputs(model, node)) is not None:
             _replace_by_constants(graph, node, arrays)
         else:
-            _infer(model, node)
+            infer_node(model, node)
 
 
 def _constant_outputs(model: ir.Model, node: ir.Node) -> list[Array] | None:
@@ -67,7 +68,8 @@ def _evaluate(model: ir.Model, node: ir.Node) -> list[Array] | None:
     )
     single = onnx.helper.make_model(graph, opset_imports=_opsets(model), ir_version=model.ir_version)
     try:
-        results = open_session(single.SerializeToString(), RuntimeOptions(threads=1)).run(None, {})
+        session = open_session(single.SerializeToString(), RuntimeOptions(threads=1), optimise=False)
+        results = session.run(None, {})
     except SplitwireError:
         return None  # No kernel for these types: the node stays, for a runtime that has one.
     except Exception as error:  # ONNX Runtime's exception classes share no other base.
@@ -79,8 +81,7 @@ def _evaluate(model: ir.Model, node: ir.Node) -> list[Array] | None:
 def _replace_by_constants(graph: ir.Graph, node: ir.Node, arrays: list[Array]) -> None:
     outputs = [value for value in node.outputs if value.name]
     for old, array in zip(outputs, arrays, strict=True):
-        tensor = ir.tensor(array, name=old.name)
-        new = ir.Value(name=old.name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
+        new = constant_value(name_of(old), array)
         old.replace_all_uses_with(new, replace_graph_outputs=True)
         graph.register_initializer(new)
     graph.remove(node, safe=True)
@@ -89,9 +90,13 @@ def _replace_by_constants(graph: ir.Graph, node: ir.Node, arrays: list[Array]) -
 def _inline_branch(graph: ir.Graph, node: ir.Node, branch_name: str) -> list[ir.Node]:
     branch = node.attributes[branch_name].as_graph()
     results, nodes, weights = list(branch.outputs), list(branch), list(branch.initializers.values())
+    builder = GraphBuilder(graph)
     branch.outputs.clear()
     branch.initializers.clear()
     branch.remove(nodes)
+    # Another branch may use the same names.
+    for value in (*weights, *(output for child in nodes for output in child.outputs if output.name)):
+        value.name = builder.unique_name(name_of(value))
     for weight in weights:
         graph.register_initializer(weight)
     for old, result in zip(node.outputs, results, strict=True):
@@ -111,7 +116,7 @@ def _detach_nested(node: ir.Node) -> None:
                 child.replace_input_with(index, None)
 
 
-def _infer(model: ir.Model, node: ir.Node) -> None:
+def infer_node(model: ir.Model, node: ir.Node) -> None:
     read = values_read_by(node)
     version = model.opset_imports.get(node.domain, 1)
     if not onnx.defs.has(node.op_type, version, node.domain) or any(value.type is None for value in read):

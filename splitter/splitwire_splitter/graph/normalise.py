@@ -57,7 +57,10 @@ def _fix_inputs(graph: ir.Graph, shapes: Mapping[str, tuple[int, ...]]) -> None:
         value.shape = ir.Shape(shapes[name_of(value)])
     for value in graph.initializers.values():
         assert value.const_value is not None
-        value.type, value.shape = ir.TensorType(value.const_value.dtype), value.const_value.shape
+        value.type, value.shape = (
+            ir.TensorType(value.const_value.dtype),
+            ir.Shape(value.const_value.shape.numpy()),
+        )
 
 
 def _forget_shapes(graph: ir.Graph) -> None:
@@ -73,7 +76,9 @@ def _upgrade(model: ir.Model) -> ir.Model:
     if version < OPSET:
         model = _convert_opset(model, version)
     # Exporters stamp their own newest IR version, which the older runtime on a device would refuse.
-    needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", model.opset_imports[""])], True)
+    needed = onnx.helper.find_min_ir_version_for(
+        [onnx.helper.make_opsetid("", model.opset_imports[""])], True
+    )
     model.ir_version = max(needed, IR_VERSION)
     return model
 

@@ -1,0 +1,67 @@
+"""Puts the spec's scaling in front of a model, so that it takes uint8 pixels."""
+
+import numpy as np
+import onnx_ir as ir
+
+from splitwire_common.errors import SpecError
+from splitwire_common.spec import InputSpec
+from splitwire_common.tensors import Array
+from splitwire_splitter.graph.builder import GraphBuilder, tensor_value
+from splitwire_splitter.graph.folding import infer_node
+from splitwire_splitter.graph.values import name_of
+
+
+def prepend_scaling(model: ir.Model, spec: InputSpec) -> int:
+    """Changes a normalised model in place. Returns the number of nodes put in front."""
+    graph = model.graph
+    (original,) = graph.inputs
+    assert original.dtype is not None
+    offset, factor = _offset_and_factor(spec)
+    if (offset.any() or (factor != 1).any()) and not original.dtype.is_floating_point():
+        raise SpecError(
+            f"the model's input {original.name!r} is {original.dtype.numpy()}, so it takes bare pixels; "
+            "remove divisor, mean and std from the spec"
+        )
+    first_node, node_count = graph.node(0), len(graph)
+    builder = GraphBuilder(graph)
+    width, height = spec.fixed_size
+    pixels = tensor_value(builder.unique_name("pixels"), "uint8", (1, height, width, spec.channels))
+    # The cast comes first because TensorRT does nothing else with uint8.
+    value = builder.op("Cast", pixels, to=ir.DataType.FLOAT, name="pixels.float")
+    if spec.layout == "NCHW":
+        value = builder.op("Transpose", value, perm=[0, 3, 1, 2], name="pixels.planar")
+    if offset.any():
+        value = builder.op("Sub", value, builder.constant(offset), name="pixels.centred")
+    if (factor != 1).any():
+        value = builder.op("Mul", value, builder.constant(factor), name="pixels.scaled")
+    if original.dtype != ir.DataType.FLOAT:
+        value = builder.op("Cast", value, to=original.dtype)
+
+    added = list(graph)[node_count:]
+    graph.remove(added)
+    graph.insert_before(first_node, added)
+    graph.inputs[:] = [pixels]
+    original.replace_all_uses_with(value, replace_graph_outputs=True)
+    value.name = name_of(original)
+    for node in added:
+        infer_node(model, node)
+    return len(added)
+
+
+def scale_pixels(pixels: Array, spec: InputSpec) -> Array:
+    """The same arithmetic in NumPy, to feed the unsplit model."""
+    offset, factor = _offset_and_factor(spec)
+    values = pixels.transpose(0, 3, 1, 2) if spec.layout == "NCHW" else pixels
+    scaled = values.astype(np.float32, order="C")
+    if offset.any():
+        scaled -= offset
+    if (factor != 1).any():
+        scaled *= factor
+    return scaled
+
+
+def _offset_and_factor(spec: InputSpec) -> tuple[Array, Array]:
+    per_channel = (-1, 1, 1) if spec.layout == "NCHW" else (-1,)
+    offset = np.reshape(spec.mean, per_channel) * spec.divisor
+    factor = 1 / (np.reshape(spec.std, per_channel) * spec.divisor)
+    return offset.astype(np.float32), factor.astype(np.float32)

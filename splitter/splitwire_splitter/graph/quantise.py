@@ -1,0 +1,98 @@
+"""Ends a top net in the int8 codec's arithmetic, so that only small integers leave the accelerator."""
+
+import onnx_ir as ir
+
+from splitwire_common.codecs.int8 import HIGHEST_CODE
+from splitwire_common.manifest import Quantisation
+from splitwire_splitter.graph.builder import GraphBuilder
+from splitwire_splitter.graph.folding import infer_node
+from splitwire_splitter.graph.values import name_of, spec_of, static_shape
+
+# With fewer values, a channel's range would cost more bytes than quantising saves.
+_MIN_VALUES_PER_CHANNEL = 4
+# Keeps a constant channel from dividing by zero.
+_MIN_STEP = 1e-30
+_AXES_BECAME_INPUT = 18
+
+
+def quantise_outputs(top: ir.Model) -> dict[str, Quantisation]:
+    """Changes `top` in place. Integer and boolean outputs stay as they are."""
+    builder = GraphBuilder(top.graph)
+    node_count = len(top.graph)
+    outputs, quantised = [], {}
+    for value in top.graph.outputs:
+        tensor = spec_of(value)
+        axis = channel_axis(value)
+        if (
+            tensor.is_float
+            and axis > 0
+            and tensor.size >= _MIN_VALUES_PER_CHANNEL * tensor.static_shape[axis] > 0
+        ):
+            codes, ranges = _quantise(builder, value, axis)
+            outputs += [codes, ranges]
+            quantised[tensor.name] = Quantisation(
+                codes=name_of(codes), ranges=name_of(ranges), channel_axis=axis
+            )
+        else:
+            outputs.append(value)
+    top.graph.outputs[:] = outputs
+    for node in list(top.graph)[node_count:]:
+        infer_node(top, node)
+    return quantised
+
+
+def channel_axis(value: ir.Value) -> int:
+    """Follows the tensor back to the convolution or matrix product that gave it its channels."""
+    rank = len(static_shape(value) or ())
+    axes = list(range(rank))  # For each axis of the tensor at hand, the axis of `value` that it becomes.
+    while (node := value.producer()) is not None and axes:
+        if node.op_type in ("Conv", "ConvTranspose"):
+            return axes[1]
+        if node.op_type in ("MatMul", "Gemm"):
+            return axes[-1]
+        source = next((v for v in node.inputs if v is not None and v.const_value is None), None)
+        if source is None:
+            break
+        before, after = static_shape(source) or (), static_shape(value) or ()
+        if node.op_type == "Transpose":
+            order = list(node.attributes.get_ints("perm") or reversed(range(len(axes))))
+            axes = [axes[order.index(axis)] for axis in range(len(axes))]
+        elif node.op_type == "Reshape" or len(before) != len(after):
+            if len(before) < 3 or len(after) < 3:
+                break
+            # A reshape that keeps the size next to the batch, or the last one, keeps that axis.
+            if before[1] == after[1] and before[-1] != after[-1]:
+                return axes[1]
+            if before[-1] == after[-1] and before[1] != after[1]:
+                return axes[-1]
+            break
+        value = source
+    return 1 if rank >= 4 else rank - 1
+
+
+def _quantise(builder: GraphBuilder, value: ir.Value, axis: int) -> tuple[ir.Value, ir.Value]:
+    name, shape = name_of(value), spec_of(value).static_shape
+    # Frames of a batch keep their own ranges.
+    axes = [index for index in range(len(shape)) if index != axis and (index > 0 or shape[0] > 1)]
+
+    def reduce(op_type: str) -> ir.Value:
+        if builder.graph.opset_imports[""] >= _AXES_BECAME_INPUT:
+            return builder.op(op_type, value, builder.constant(axes, "int64"))
+        return builder.op(op_type, value, axes=axes)
+
+    def number(constant: float) -> ir.Value:
+        return builder.constant(constant, "float32")
+
+    if value.dtype != ir.DataType.FLOAT:
+        value = builder.op("Cast", value, to=ir.DataType.FLOAT)
+    lowest, highest, mean = reduce("ReduceMin"), reduce("ReduceMax"), reduce("ReduceMean")
+    step = builder.op("Div", builder.op("Sub", highest, lowest), number(HIGHEST_CODE))
+    step = builder.op("Max", step, number(_MIN_STEP))
+    scaled = builder.op("Div", builder.op("Sub", value, lowest), step)
+    # The cast truncates, so adding a half rounds.
+    codes = builder.op(
+        "Cast", builder.op("Add", scaled, number(0.5)), to=ir.DataType.UINT8, name=f"{name}.codes"
+    )
+    row = builder.constant([1, 1, shape[axis]], "int64")
+    rows = [builder.op("Reshape", statistic, row) for statistic in (lowest, step, mean)]
+    return codes, builder.op("Concat", *rows, axis=1, name=f"{name}.ranges")

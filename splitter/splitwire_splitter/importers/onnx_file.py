@@ -1,0 +1,37 @@
+"""Reads an ONNX file."""
+
+from pathlib import Path
+
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from splitwire_common.errors import ModelError
+from splitwire_splitter.graph.values import values_read_by
+
+
+def read_onnx(path: Path) -> ir.Model:
+    try:
+        model = ir.load(path, format="protobuf")
+    except OSError as error:
+        raise ModelError(f"cannot read the model {path}: {error.strerror}") from error
+    except (DecodeError, ir.serde.SerdeError) as error:
+        raise ModelError(f"{path} is not an ONNX model, or is cut short or damaged: {error}") from error
+    graph = model.graph
+    if not len(graph) or not graph.outputs:
+        raise ModelError(f"{path} is not an ONNX model, or is cut short: it has no graph")
+    defined = {*graph.inputs, *graph.initializers.values(), *(v for node in graph for v in node.outputs)}
+    read = [*graph.outputs, *(value for node in graph for value in values_read_by(node))]
+    if undefined := sorted({str(value.name) for value in read if value not in defined}):
+        raise ModelError(f"{path} reads tensors that nothing in it makes: {', '.join(map(repr, undefined))}")
+    _check_weights(path, model)
+    return model
+
+
+def _check_weights(path: Path, model: ir.Model) -> None:
+    for graph in model.graphs():
+        for name, value in graph.initializers.items():
+            assert value.const_value is not None
+            try:
+                value.const_value.numpy()
+            except (OSError, ValueError) as error:
+                raise ModelError(f"cannot read the weight {name!r} of {path}: {error}") from error

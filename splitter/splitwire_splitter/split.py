@@ -1,0 +1,123 @@
+"""Splits a model and writes its bundle."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+
+from splitwire_cloud.mxnet_runtime import MxnetRuntime
+from splitwire_common.bundle import write_bundle
+from splitwire_common.errors import FrameError, RuntimeUnavailableError, UsageError
+from splitwire_common.files import MemoryStore
+from splitwire_common.manifest import Manifest, Route, StoredCut
+from splitwire_common.net import MXNET, Net
+from splitwire_common.progress import Progress, no_progress
+from splitwire_common.runtimes.onnx_runtime import OnnxRuntime
+from splitwire_common.tensors import Tensors
+from splitwire_splitter.graph.batching import free_batch_axis
+from splitwire_splitter.graph.cuts import Cut, choose_cut
+from splitwire_splitter.graph.halves import bottom_half, top_half
+from splitwire_splitter.graph.quantise import quantise_outputs
+from splitwire_splitter.mxnet_export import LoweringError, store_mxnet
+from splitwire_splitter.onnx_export import onnx_net
+from splitwire_splitter.parity import OTHER_KERNELS, check_halves, check_route, difference, run_once
+from splitwire_splitter.prepare import ModelSource, PreparedModel, prepare
+
+logger = logging.getLogger(__name__)
+
+_STEPS = 5
+
+
+def split_model(
+    source: ModelSource,
+    output: Path,
+    cut_names: Sequence[str],
+    max_edge_share: float,
+    progress: Progress = no_progress,
+) -> Manifest:
+    """Cuts at `cut_names`, or chooses the cut if there are none. Nothing is written unless all checks pass."""
+    if not 0 < max_edge_share <= 1:
+        raise UsageError(f"the edge's share must be above 0 and up to 1, not {max_edge_share}")
+    _check_output(source, output)
+    progress("Reading the model", 0, _STEPS)
+    prepared = prepare(source)
+    _require_spec(prepared)
+    progress("Cutting", 1, _STEPS)
+    cut = prepared.cuts.at(cut_names) if cut_names else choose_cut(prepared.cuts.legal_cuts(), max_edge_share)
+    manifest, store = build_bundle(prepared, cut, Path(source.model).name, progress)
+    progress("Writing the bundle", 4, _STEPS)
+    write_bundle(output, manifest, store)
+    progress("Writing the bundle", _STEPS, _STEPS)
+    return manifest
+
+
+def build_bundle(
+    prepared: PreparedModel, cut: Cut, source_name: str, progress: Progress = no_progress
+) -> tuple[Manifest, MemoryStore]:
+    store = MemoryStore()
+    plain_top, quantising_top = top_half(prepared.model, cut), top_half(prepared.model, cut)
+    quantised = quantise_outputs(quantising_top)
+    bottom_model = bottom_half(prepared.model, cut)
+    for half in (plain_top, quantising_top, bottom_model):
+        free_batch_axis(half)
+    lossless = Route(name="lossless", cut=0, codec="lossless", top=onnx_net(plain_top, store))
+    int8 = Route(name="int8", cut=0, codec="int8", top=onnx_net(quantising_top, store), quantised=quantised)
+    bottom = onnx_net(bottom_model, store)
+
+    progress("Checking the halves against the whole", 2, _STEPS)
+    crossing = check_halves(prepared, lossless.top, bottom, store)
+    progress("Lowering the bottom net to MXNet", 3, _STEPS)
+    bottom = _with_mxnet(bottom, bottom_model, crossing, store)
+
+    graphs = [graph for net in (int8.top, lossless.top, bottom) for graph in net.graphs.values()]
+    manifest = Manifest(
+        source=source_name.encode(errors="replace").decode(),
+        spec=prepared.spec,
+        total_macs=prepared.cuts.total_macs,
+        cuts=(StoredCut(edge_macs=cut.edge_macs, bottom=bottom),),
+        routes=(int8, lossless),
+        file_sizes={sha256: len(store.read(sha256)) for graph in graphs for sha256 in sorted(graph.files)},
+    )
+    for route in manifest.routes:
+        check_route(manifest, route, crossing, store)
+    return manifest, store
+
+
+def _with_mxnet(bottom: Net, model: ir.Model, crossing: Tensors, store: MemoryStore) -> Net:
+    """Adds the MXNet graph, or the reason why there is none."""
+    try:
+        lowered = bottom.model_copy(update={"graphs": bottom.graphs | {MXNET: store_mxnet(model, store)}})
+        actual = run_once(MxnetRuntime, lowered, store, crossing)
+    except RuntimeUnavailableError as error:
+        logger.warning("the bottom net's MXNet graph could not be checked here: %s", error)
+        return lowered
+    except (LoweringError, FrameError) as error:
+        reason = str(error)
+    else:
+        problem = difference(run_once(OnnxRuntime, bottom, store, crossing), actual, OTHER_KERNELS)
+        if problem is None:
+            return lowered
+        reason = f"on a test picture it disagreed with ONNX Runtime: {problem}"
+    logger.warning("only ONNX Runtime will run this bottom net, not MXNet: %s", reason)
+    return bottom.model_copy(update={"unsupported": {MXNET: reason}})
+
+
+def _require_spec(prepared: PreparedModel) -> None:
+    if not prepared.has_spec:
+        fitting = prepared.fitting_presets()
+        advice = f"Presets that fit these outputs: {', '.join(fitting)}" if fitting else "No preset fits them"
+        raise UsageError(
+            "the graph does not say how to prepare its input or read its outputs, "
+            "so give --preset or --spec. "
+            f"Input: {prepared.original_input}. "
+            f"Outputs: {', '.join(map(str, prepared.outputs))}. {advice}."
+        )
+
+
+def _check_output(source: ModelSource, output: Path) -> None:
+    if output.is_dir():
+        raise UsageError(f"{output} is a folder; a bundle is one file, such as {output / 'model.splitwire'}")
+    for path in (Path(source.model), source.weights, source.spec, source.labels):
+        if path and path.exists() and output.exists() and output.samefile(path):
+            raise UsageError(f"the bundle would overwrite its own source, {path}; choose another output")
