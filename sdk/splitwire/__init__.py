@@ -1,0 +1,84 @@
+"""Split inference for object detectors: the top net runs here, the bottom net on a server.
+
+```python
+with splitwire.Client("localhost:50051", model="yolox") as client:
+    found = client.detect("street.jpg")
+```
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from splitwire_common.errors import (
+    BundleError,
+    BundleMismatchError,
+    CutError,
+    ForkError,
+    FrameError,
+    FrameTimeoutError,
+    FrameTooLargeError,
+    ImageError,
+    InferenceError,
+    MissingExtraError,
+    ModelError,
+    ModelNotFoundError,
+    RuntimeUnavailableError,
+    ServerError,
+    ServerUnavailableError,
+    SpecError,
+    SplitwireError,
+    TensorError,
+    UsageError,
+)
+
+if TYPE_CHECKING:
+    from splitwire._async_client import AsyncClient
+    from splitwire._client import Client
+    from splitwire._split import split
+    from splitwire_common.detections import Detections
+
+__all__ = [
+    "AsyncClient",
+    "BundleError",
+    "BundleMismatchError",
+    "Client",
+    "CutError",
+    "Detections",
+    "ForkError",
+    "FrameError",
+    "FrameTimeoutError",
+    "FrameTooLargeError",
+    "ImageError",
+    "InferenceError",
+    "MissingExtraError",
+    "ModelError",
+    "ModelNotFoundError",
+    "RuntimeUnavailableError",
+    "ServerError",
+    "ServerUnavailableError",
+    "SpecError",
+    "SplitwireError",
+    "TensorError",
+    "UsageError",
+    "split",
+]
+
+# These pull in NumPy, gRPC and more, so they load on first use.
+_LAZY = {
+    "AsyncClient": "splitwire._async_client",
+    "Client": "splitwire._client",
+    "Detections": "splitwire_common.detections",
+    "split": "splitwire._split",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version("splitwire")
+        if name not in _LAZY:
+            raise AttributeError(f"module 'splitwire' has no attribute {name!r}")
+        return getattr(importlib.import_module(_LAZY[name]), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

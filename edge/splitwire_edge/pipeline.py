@@ -1,0 +1,117 @@
+"""The way of a frame on the edge: prepare, top net, encode, uplink."""
+
+import dataclasses
+import logging
+import time
+from dataclasses import dataclass, field
+
+from splitwire_common.codecs import Codec
+from splitwire_common.detections import Detections
+from splitwire_common.errors import RuntimeUnavailableError, ServerError, UsageError
+from splitwire_common.files import FileStore
+from splitwire_common.images import ChannelOrder, ImageLike, load_rgb
+from splitwire_common.preprocess import Placement, preprocess
+from splitwire_common.runtimes.base import RuntimeOptions
+from splitwire_common.runtimes.onnx_runtime import OnnxRuntime
+from splitwire_common.stage import RuntimeStage, Stage
+from splitwire_common.tensors import Array
+from splitwire_common.wire import inference_pb2 as pb
+from splitwire_common.wire import messages
+from splitwire_edge.fetch import ModelVersion
+from splitwire_edge.uplink import Uplink
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PreparedFrame:
+    """Holds no reference to the caller's picture, whose memory may be reused."""
+
+    pixels: Array
+    placement: Placement
+    started_at: float
+    timings_ms: dict[str, float] = field(default_factory=dict)
+
+
+class Pipeline:
+    """One route of one bundle. Concurrent calls overlap, since each stage has its own thread."""
+
+    def __init__(self, version: ModelVersion, route_index: int, uplink: Uplink) -> None:
+        self.version, self.uplink = version, uplink
+        self._route_index = route_index
+        self._route = version.manifest.routes[route_index]
+        self._codec = Codec(version.manifest, self._route)
+        self._top, self._encode = RuntimeStage("top"), Stage("encode")
+
+    async def open(self, store: FileStore, runtime: str, options: RuntimeOptions) -> None:
+        if runtime == "tensorrt":
+            raise RuntimeUnavailableError("this splitwire has no TensorRT runtime; use onnxruntime or auto")
+        await self._top.open(lambda: OnnxRuntime(self._route.top, store, options))
+        reason = "as asked" if runtime != "auto" else "the only edge runtime here"
+        logger.info("%s: the top net runs in onnxruntime on cpu (%s)", self.version.name, reason)
+
+    def prepare(self, image: ImageLike, channel_order: ChannelOrder) -> PreparedFrame:
+        """Blocks, and may be called from any thread."""
+        started_at = time.perf_counter()
+        rgb = load_rgb(image, channel_order)
+        loaded_at = time.perf_counter()
+        pixels, placement = preprocess(rgb, self.version.manifest.spec.input)
+        timings_ms = {
+            "load": (loaded_at - started_at) * 1000,
+            "resize": (time.perf_counter() - loaded_at) * 1000,
+        }
+        return PreparedFrame(pixels, placement, started_at, timings_ms)
+
+    async def detect(
+        self, frame: PreparedFrame, min_score: float | None, nms_iou: float | None
+    ) -> Detections:
+        spec = self.version.manifest.spec
+        if spec.head is None:
+            raise UsageError(
+                f"the spec of {self.version.name} has no head, so it finds no boxes; "
+                "the SDK's `infer` returns its raw outputs"
+            )
+        result, wire_bytes = await self._send(
+            frame, pb.Frame(min_score=min_score, nms_iou=nms_iou), "detections"
+        )
+        found = messages.detections_from_wire(result.detections)
+        boxes = frame.placement.to_source(found.boxes)
+        # A box that lay wholly in the padding has no area left.
+        visible = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
+        return dataclasses.replace(
+            found,
+            boxes=boxes,
+            class_names=spec.labels,
+            width=frame.placement.source_width,
+            height=frame.placement.source_height,
+            route=self._route.name,
+            wire_bytes=wire_bytes,
+            timings_ms=frame.timings_ms | {"total": (time.perf_counter() - frame.started_at) * 1000},
+        )[visible]
+
+    async def infer(self, frame: PreparedFrame) -> dict[str, Array]:
+        result, _ = await self._send(frame, pb.Frame(raw=True), "tensors")
+        return messages.tensors_from_wire(result.tensors)
+
+    async def close(self) -> None:
+        await self.uplink.close()
+        self._top.close()
+        self._encode.close()
+
+    async def _send(self, frame: PreparedFrame, message: pb.Frame, outcome: str) -> tuple[pb.Result, int]:
+        timings_ms = frame.timings_ms
+        self.uplink.check()
+        outputs = await self._top.infer({self._route.top.inputs[0].name: frame.pixels}, timings_ms)
+        self.uplink.check()
+        parts = await self._encode.run(lambda: self._codec.encode(outputs), timings_ms)
+        message.route = self._route_index
+        message.parts.extend(pb.Part(name=name, data=data) for name, data in parts.items())
+        reply = await self.uplink.send(message)
+        if reply.result.HasField("error"):
+            raise messages.error_from_wire(reply.result.error)
+        if reply.result.WhichOneof("outcome") != outcome:
+            raise ServerError(f"the server's reply holds no {outcome}")
+        server_ms = messages.timings_from_wire(reply.result.timings)
+        timings_ms["network"] = max(0.0, reply.round_trip_ms - sum(server_ms.values()))
+        timings_ms.update(server_ms)
+        return reply.result, reply.wire_bytes

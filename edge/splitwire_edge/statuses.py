@@ -1,0 +1,39 @@
+"""The one place where gRPC statuses become our errors."""
+
+import re
+
+import grpc
+
+from splitwire_common import errors
+
+_Code = grpc.StatusCode
+# Behind a proxy, a server that dies can show as any of these.
+_TRANSIENT = (_Code.UNAVAILABLE, _Code.CANCELLED, _Code.INTERNAL, _Code.DEADLINE_EXCEEDED)
+
+
+def error_from_status(address: str, error: grpc.aio.AioRpcError) -> errors.SplitwireError:
+    """A ServerUnavailableError is worth another try; all others would only repeat."""
+    code, details = error.code(), error.details() or ""
+    if code in _TRANSIENT:
+        return unreachable(address, _cause(details))
+    if code == _Code.NOT_FOUND:
+        return errors.ModelNotFoundError(f"the server at {address} {details}")
+    if code == _Code.FAILED_PRECONDITION:
+        return errors.BundleMismatchError(f"the halves do not belong together: {details}")
+    if code == _Code.UNIMPLEMENTED:
+        return errors.ServerError(f"the server at {address} is not a splitwire server")
+    return errors.ServerError(f"the server at {address} refused the call ({code.name}): {details}")
+
+
+def unreachable(address: str, cause: str) -> errors.ServerUnavailableError:
+    return errors.ServerUnavailableError(
+        f"cannot reach the server at {address} ({cause}). "
+        "Check the address, and that `splitwire serve` runs there."
+    )
+
+
+def _cause(details: str) -> str:
+    known = re.search(
+        r"connection refused|connection reset|no route to host|timed out", details, re.IGNORECASE
+    )
+    return known[0].lower() if known else details or "the connection broke"

@@ -1,0 +1,209 @@
+"""The edge's stream to the server. It reconnects by itself, and ends every frame exactly once."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import grpc
+
+from splitwire_common.errors import (
+    FrameTimeoutError,
+    FrameTooLargeError,
+    ServerError,
+    ServerUnavailableError,
+    SplitwireError,
+)
+from splitwire_common.wire import inference_pb2 as pb
+from splitwire_common.wire import inference_pb2_grpc as rpc
+from splitwire_edge.retry import backoff_waits_s
+from splitwire_edge.statuses import error_from_status, unreachable
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Reply:
+    result: pb.Result
+    wire_bytes: int
+    round_trip_ms: float
+
+
+@dataclass
+class _Pending:
+    request: pb.InferRequest
+    wire_bytes: int
+    reply: asyncio.Future[Reply]
+
+
+@dataclass
+class _Stream:
+    """One attempt. Nothing is shared between attempts, so a dead one can swallow no frame."""
+
+    call: Any
+    welcome: pb.Welcome
+    sent_at: dict[int, float] = field(default_factory=dict)
+    heard_at: float = field(default_factory=time.perf_counter)
+    is_abandoned: bool = False
+
+
+class Uplink:
+    """Frames that a broken stream leaves unanswered go out again on the next, until their time is up."""
+
+    def __init__(self, stub: rpc.SplitInferenceStub, address: str, hello: pb.Hello, timeout_s: float) -> None:
+        self._stub, self._address, self._hello, self._timeout_s = stub, address, hello, timeout_s
+        self._ids = itertools.count(1)
+        self._pending: dict[int, _Pending] = {}
+        self._changed = asyncio.Event()
+        self._stream: _Stream | None = None
+        self._outage: SplitwireError = unreachable(address, "it does not answer")
+        self._settled = asyncio.Event()
+        # Set once the uplink has given up for good: the server refuses it, or it was closed.
+        self.failure: SplitwireError | None = None
+        self._task = asyncio.create_task(self._keep_connected())
+
+    async def wait_until_open(self, timeout_s: float) -> None:
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._settled.wait(), timeout_s)
+        self.check()
+        if not self._settled.is_set():
+            raise _fresh(self._outage)
+
+    def check(self) -> None:
+        """Raises the reason if the uplink has given up."""
+        if self.failure:
+            raise _fresh(self.failure)
+
+    async def send(self, frame: pb.Frame) -> Reply:
+        self.check()
+        request = pb.InferRequest(frame=frame)
+        frame_id = request.frame.id = next(self._ids)
+        loop = asyncio.get_running_loop()
+        pending = self._pending[frame_id] = _Pending(request, request.ByteSize(), loop.create_future())
+        timer = loop.call_later(self._timeout_s, self._expire, frame_id)
+        self._changed.set()
+        try:
+            return await pending.reply
+        finally:
+            timer.cancel()
+            del self._pending[frame_id]
+
+    async def close(self) -> None:
+        self._give_up(ServerError("the client was closed"))
+        self._task.cancel()
+        await asyncio.gather(self._task, return_exceptions=True)
+
+    async def _keep_connected(self) -> None:
+        waits_s = backoff_waits_s()
+        while True:
+            error = await self._run_stream()
+            stream, self._stream = self._stream, None
+            if not isinstance(error, ServerUnavailableError):
+                self._give_up(error)
+                return
+            self._outage = error
+            if stream:
+                logger.info("the stream to %s broke; reconnecting", self._address)
+                waits_s = backoff_waits_s()
+            await asyncio.sleep(next(waits_s))
+
+    async def _run_stream(self) -> SplitwireError:
+        """Returns why the stream ended."""
+        call = self._stub.Infer()
+        writer = None
+        try:
+            await _write(call, pb.InferRequest(hello=self._hello))
+            response = await asyncio.wait_for(call.read(), self._timeout_s)
+            if response is not grpc.aio.EOF:
+                if not response.welcome.window:
+                    return ServerError(f"the server at {self._address} did not answer Hello with Welcome")
+                stream = self._stream = _Stream(call, response.welcome)
+                self._settled.set()
+                writer = asyncio.create_task(self._write_frames(stream))
+                while (response := await call.read()) is not grpc.aio.EOF:
+                    self._deliver(stream, response.result)
+            return unreachable(self._address, "it ended the stream")
+        except grpc.aio.AioRpcError as status:
+            return error_from_status(self._address, status)
+        except asyncio.TimeoutError:
+            return unreachable(self._address, "it does not answer")
+        except asyncio.CancelledError:
+            # gRPC reports a call that _expire cancelled in the same way as a cancelled task.
+            if self.failure or not (self._stream and self._stream.is_abandoned):
+                raise
+            return unreachable(self._address, "it has stopped answering")
+        finally:
+            call.cancel()
+            if writer:
+                writer.cancel()
+
+    async def _write_frames(self, stream: _Stream) -> None:
+        while not stream.call.done():
+            self._changed.clear()
+            unsent = (i for i, p in self._pending.items() if i not in stream.sent_at and not p.reply.done())
+            frame_id = next(unsent, None)
+            if frame_id is None or len(stream.sent_at) >= stream.welcome.window:
+                await self._changed.wait()
+                continue
+            pending = self._pending[frame_id]
+            if pending.wire_bytes > stream.welcome.max_message_bytes:
+                pending.reply.set_exception(_too_large(pending.wire_bytes, stream.welcome.max_message_bytes))
+                continue
+            stream.sent_at[frame_id] = time.perf_counter()
+            await _write(stream.call, pending.request)
+
+    def _deliver(self, stream: _Stream, result: pb.Result) -> None:
+        stream.heard_at = time.perf_counter()
+        sent_at = stream.sent_at.pop(result.frame_id, None)
+        pending = self._pending.get(result.frame_id)
+        # A result may come after its frame has timed out, or its caller has left.
+        if sent_at is not None and pending and not pending.reply.done():
+            pending.reply.set_result(Reply(result, pending.wire_bytes, (stream.heard_at - sent_at) * 1000))
+        self._changed.set()
+
+    def _expire(self, frame_id: int) -> None:
+        reply, stream = self._pending[frame_id].reply, self._stream
+        if reply.done():
+            return
+        if stream is None:
+            reply.set_exception(_fresh(self._outage))
+            return
+        reply.set_exception(
+            FrameTimeoutError(
+                f"the server at {self._address} did not answer within {self._timeout_s:g} s: "
+                "it is overloaded or stuck, or the link is too slow for this time-out"
+            )
+        )
+        # A proxy answers pings for a stuck server, so silence is the only sign. Allow for the timer's jitter.
+        waiting_since = max(stream.heard_at, min(stream.sent_at.values(), default=time.perf_counter()))
+        if time.perf_counter() - waiting_since > 0.9 * self._timeout_s:
+            stream.is_abandoned = True
+            stream.call.cancel()
+
+    def _give_up(self, error: SplitwireError) -> None:
+        self.failure = self.failure or error
+        self._settled.set()
+        for pending in self._pending.values():
+            if not pending.reply.done():
+                pending.reply.set_exception(_fresh(self.failure))
+
+
+async def _write(call: Any, request: pb.InferRequest) -> None:
+    # The next read gives the reason for a failed write.
+    with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+        await call.write(request)
+
+
+def _fresh(error: SplitwireError) -> SplitwireError:
+    """One exception object raised many times would collect all their tracebacks."""
+    return type(error)(*error.args)
+
+
+def _too_large(wire_bytes: int, limit_bytes: int) -> FrameTooLargeError:
+    return FrameTooLargeError(
+        f"the encoded frame has {wire_bytes:,} bytes, and the server accepts {limit_bytes:,}. "
+        "Use a smaller codec or cut, or raise the server's --max-message-bytes."
+    )

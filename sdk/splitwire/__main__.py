@@ -1,0 +1,5 @@
+import sys
+
+from splitwire._cli import main
+
+sys.exit(main())

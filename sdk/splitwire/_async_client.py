@@ -1,0 +1,133 @@
+"""The asyncio client."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable
+from typing import Literal, TypeAlias, overload
+
+from splitwire import _loop
+from splitwire._base_client import PER_FRAME_ERRORS, BaseClient, Thresholds, check_is_many
+from splitwire_common.detections import Detections
+from splitwire_common.errors import SplitwireError
+from splitwire_common.images import ChannelOrder, ImageLike
+from splitwire_common.tensors import Array
+from splitwire_edge.pipeline import Pipeline, PreparedFrame
+
+Frames: TypeAlias = Iterable[ImageLike] | AsyncIterable[ImageLike]
+
+
+class AsyncClient(BaseClient):
+    """`Client` for asyncio, with the same arguments and methods. It never blocks the caller's loop."""
+
+    async def __aenter__(self) -> "AsyncClient":
+        await asyncio.wrap_future(self._start_pipeline())
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await asyncio.shield(asyncio.wrap_future(self._start_closing()))
+
+    async def detect(
+        self,
+        image: ImageLike,
+        *,
+        min_score: float | None = None,
+        nms_iou: float | None = None,
+        channel_order: ChannelOrder = "rgb",
+    ) -> Detections:
+        """See `Client.detect`. Concurrent calls overlap as the frames of a stream do."""
+        return await (await self._start_frame(image, Thresholds(min_score, nms_iou), channel_order))
+
+    async def infer(self, image: ImageLike, *, channel_order: ChannelOrder = "rgb") -> dict[str, Array]:
+        """See `Client.infer`."""
+        pipeline, frame = await self._prepare(image, channel_order)
+        return await asyncio.wrap_future(_loop.submit(pipeline.infer(frame)))
+
+    @overload
+    def stream(
+        self,
+        frames: Frames,
+        *,
+        min_score: float | None = None,
+        nms_iou: float | None = None,
+        channel_order: ChannelOrder = "rgb",
+        return_exceptions: Literal[False] = False,
+    ) -> AsyncGenerator[Detections, None]: ...
+
+    @overload
+    def stream(
+        self,
+        frames: Frames,
+        *,
+        min_score: float | None = None,
+        nms_iou: float | None = None,
+        channel_order: ChannelOrder = "rgb",
+        return_exceptions: bool,
+    ) -> AsyncGenerator[Detections | SplitwireError, None]: ...
+
+    async def stream(
+        self,
+        frames: Frames,
+        *,
+        min_score: float | None = None,
+        nms_iou: float | None = None,
+        channel_order: ChannelOrder = "rgb",
+        return_exceptions: bool = False,
+    ) -> AsyncGenerator[Detections | SplitwireError, None]:
+        """See `Client.stream`. `frames` may also be an asynchronous iterable."""
+        check_is_many(frames)
+        thresholds = Thresholds(min_score, nms_iou)
+        await asyncio.wrap_future(self._start_pipeline())
+        slots = asyncio.Semaphore(self._window - 1)  # The frame that is being read has the last one.
+        started: asyncio.Queue[asyncio.Future[Detections] | SplitwireError | None] = asyncio.Queue()
+
+        async def feed() -> None:
+            try:
+                async for image in frames if isinstance(frames, AsyncIterable) else _off_loop(frames):
+                    try:
+                        started.put_nowait(await self._start_frame(image, thresholds, channel_order))
+                    except PER_FRAME_ERRORS as error:
+                        started.put_nowait(error)
+                    await slots.acquire()
+            finally:
+                started.put_nowait(None)
+
+        feeder = asyncio.create_task(feed())
+        try:
+            while (item := await started.get()) is not None:
+                try:
+                    outcome = await item if isinstance(item, asyncio.Future) else item
+                except PER_FRAME_ERRORS as error:
+                    outcome = error
+                if isinstance(outcome, SplitwireError) and not return_exceptions:
+                    raise outcome
+                slots.release()
+                yield outcome
+            await feeder
+        finally:
+            unfinished = [feeder, *(started.get_nowait() for _ in range(started.qsize()))]
+            futures = [future for future in unfinished if isinstance(future, asyncio.Future)]
+            for future in futures:
+                future.cancel()
+            await asyncio.gather(*futures, return_exceptions=True)
+
+    async def _prepare(self, image: ImageLike, order: ChannelOrder) -> tuple[Pipeline, PreparedFrame]:
+        pipeline = await asyncio.wrap_future(self._start_pipeline())
+        return pipeline, await asyncio.to_thread(pipeline.prepare, image, order)
+
+    async def _start_frame(
+        self, image: ImageLike, thresholds: Thresholds, order: ChannelOrder
+    ) -> asyncio.Future[Detections]:
+        pipeline, frame = await self._prepare(image, order)
+        return asyncio.wrap_future(
+            _loop.submit(pipeline.detect(frame, thresholds.min_score, thresholds.nms_iou))
+        )
+
+
+async def _off_loop(frames: Iterable[ImageLike]) -> AsyncIterator[ImageLike]:
+    """Reading a camera or a video blocks."""
+    # Boxed, so that a source that gives None makes an error of that frame, and does not end the stream.
+    boxed = ((image,) for image in frames)
+    while box := await asyncio.to_thread(next, boxed, None):
+        yield box[0]

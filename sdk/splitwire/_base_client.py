@@ -1,0 +1,121 @@
+"""What the blocking and the asyncio client share: their arguments, and the hand-over to the loop."""
+
+import os
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from splitwire import _loop
+from splitwire_common.errors import BundleMismatchError, FrameError, ServerError, UsageError
+from splitwire_common.progress import no_progress
+from splitwire_common.runtimes.base import RuntimeOptions
+from splitwire_edge.cache import default_cache_dir
+from splitwire_edge.connection import Connection, ConnectionConfig
+from splitwire_edge.pipeline import Pipeline
+
+T = TypeVar("T")
+
+# What can befall one frame of a stream while the next may still succeed.
+PER_FRAME_ERRORS = (FrameError, ServerError, BundleMismatchError)
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    min_score: float | None
+    nms_iou: float | None
+
+    def __post_init__(self) -> None:
+        for name, value in (("min_score", self.min_score), ("nms_iou", self.nms_iou)):
+            if value is not None and not 0 <= value <= 1:
+                raise UsageError(f"{name} must be between 0 and 1, not {value}")
+
+
+class BaseClient:
+    def __init__(
+        self,
+        address: str,
+        model: str | None = None,
+        *,
+        codec: str | None = None,
+        level: int | None = None,
+        edge_runtime: str = "auto",
+        threads: int | None = None,
+        timeout_s: float = 30.0,
+        connect_timeout_s: float = 5.0,
+        window: int = 4,
+        bundle: str | os.PathLike[str] | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        progress: Callable[[str, int, int], None] | None = None,
+    ) -> None:
+        """Connects when the `with` block starts, or else on first use.
+
+        Args:
+            address: The server's HOST:PORT.
+            model: The bundle's stem on the server. Not needed if it serves only one.
+            codec: "int8" or "lossless". By default the best that the bundle has.
+            level: For codecs that have levels.
+            edge_runtime: "auto" or "onnxruntime".
+            threads: The top net's compute threads. By default one for each core.
+            timeout_s: How long an encoded frame may wait for its answer, reconnects included.
+            connect_timeout_s: How long to keep trying for the first connection.
+            window: How many frames `stream` has under way at once.
+            bundle: A local copy of the bundle. Then nothing is downloaded, and the server must have the same.
+            cache_dir: Where the downloaded top net is kept.
+            progress: Called during that download with the task, the bytes done and their total.
+        """
+        if window < 1:
+            raise UsageError(f"window must be at least 1, not {window}")
+        self._window = window
+        self._connection = Connection(
+            ConnectionConfig(
+                address=address,
+                model=model or "",
+                bundle=None if bundle is None else Path(bundle),
+                codec=codec,
+                level=level,
+                runtime=edge_runtime,
+                runtime_options=RuntimeOptions(threads=threads),
+                timeout_s=timeout_s,
+                connect_timeout_s=connect_timeout_s,
+                cache_dir=default_cache_dir() if cache_dir is None else Path(cache_dir),
+                progress=progress or no_progress,
+            )
+        )
+        # A forgotten client must not keep its stream and threads for ever.
+        weakref.finalize(self, _close_soon, self._connection).atexit = False
+
+    def _start_pipeline(self) -> Future[Pipeline]:
+        _loop.check_not_forked()
+        if pipeline := self._connection.ready_pipeline:
+            return _done(pipeline)
+        return _loop.submit(self._connection.pipeline())
+
+    def _start_closing(self) -> Future[None]:
+        # In a forked child the connection is the parent's to close.
+        return _done(None) if _loop.is_forked() else _loop.submit(self._connection.close())
+
+
+def check_is_many(frames: object) -> None:
+    if isinstance(frames, str | bytes | os.PathLike) or getattr(frames, "ndim", 4) != 4:
+        raise UsageError("stream takes many frames, such as a list of paths; for a single one use detect")
+
+
+def wait(future: Future[T]) -> T:
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # After Ctrl-C, nobody wants the result.
+
+
+def _done(result: T) -> Future[T]:
+    future: Future[T] = Future()
+    future.set_result(result)
+    return future
+
+
+def _close_soon(connection: Connection) -> None:
+    if connection.is_active and not _loop.is_forked():
+        _loop.submit(connection.close())

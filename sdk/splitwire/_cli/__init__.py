@@ -1,0 +1,57 @@
+"""The command line: the only code that prints and exits. Each command loads its libraries when it runs."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from splitwire._cli import demo, detect, inspect, serve, split
+from splitwire._cli.console import ReportedError, print_error, start_logging
+from splitwire_common.errors import SplitwireError, UsageError
+
+_COMMANDS = {"demo": demo, "inspect": inspect, "split": split, "serve": serve, "detect": detect}
+_INTERRUPTED = 130
+
+
+def build_parser() -> argparse.ArgumentParser:
+    from importlib.metadata import version
+
+    parser = argparse.ArgumentParser(
+        prog="splitwire",
+        description="Cut an object detector in two, and run it across an edge device and a cloud server.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"splitwire {version('splitwire')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        # No abbreviations: a script that used one would break when a flag is added.
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
+        module.add_arguments(command)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    # gRPC's core would repeat, in its own words, the failures that we report.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # File names and labels need not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    args = build_parser().parse_args(argv)
+    start_logging()
+    try:
+        status: int = _COMMANDS[args.command].run(args)
+    except ReportedError as error:
+        return error.status
+    except SplitwireError as error:
+        print_error(str(error))
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return status

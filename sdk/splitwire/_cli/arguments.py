@@ -1,0 +1,49 @@
+"""Arguments that several commands share, and the parsers of their values."""
+
+import argparse
+import re
+from pathlib import Path
+
+from splitwire._split import DEFAULT_MAX_EDGE_SHARE
+
+CLOUD_RUNTIMES = ("auto", "mxnet", "onnxruntime")
+
+
+def fraction(text: str) -> float:
+    try:
+        value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        value = -1
+    if not 0 <= value <= 1:
+        raise argparse.ArgumentTypeError(f"expected a number from 0 to 1, such as 0.35, not {text!r}")
+    return value
+
+
+def positive_integer(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,10}", text) or not 0 < int(text) < 2**31:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 to {2**31 - 1}, not {text!r}")
+    return int(text)
+
+
+def input_size(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*([0-9]+)(?:\s*[xX\N{MULTIPLICATION SIGN}]\s*([0-9]+))?\s*", text)
+    if not match:
+        raise argparse.ArgumentTypeError(f"expected N or WxH, such as 416 or 640x480, not {text!r}")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--weights", type=Path, metavar="FILE", help="the weights, if they are not beside the model"
+    )
+    described = parser.add_mutually_exclusive_group()
+    described.add_argument("--preset", metavar="NAME", help="a spec that we ship, such as yolox")
+    described.add_argument("--spec", type=Path, metavar="FILE.toml", help="your own model spec")
+    parser.add_argument("--input-size", type=input_size, metavar="N|WxH", help="for a model of no fixed size")
+    parser.add_argument(
+        "--max-edge-share",
+        type=fraction,
+        default=DEFAULT_MAX_EDGE_SHARE,
+        metavar="SHARE",
+        help="the most multiply-adds that a chosen cut leaves to the edge (default: %(default)s)",
+    )

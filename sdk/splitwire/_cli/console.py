@@ -1,0 +1,88 @@
+"""Output for people: logs and progress on stderr, tables on stdout."""
+
+import contextlib
+import logging
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+
+from splitwire_common.progress import Progress, no_progress
+
+_PACKAGES = ("splitwire", "splitwire_cloud", "splitwire_common", "splitwire_edge", "splitwire_splitter")
+
+
+class ReportedError(Exception):
+    """A failure that a child process has already explained."""
+
+    def __init__(self, status: int) -> None:
+        self.status = status
+
+
+class _StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        level = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
+        text = self.format(record)
+        # sys.stderr is looked up each time, since a progress bar swaps it to keep lines above itself.
+        print(f"splitwire: {level}{text if record.exc_info else printable(text)}", file=sys.stderr)
+
+
+_HANDLER = _StderrHandler()
+
+
+def start_logging() -> None:
+    for package in _PACKAGES:
+        logging.getLogger(package).addHandler(_HANDLER)
+        logging.getLogger(package).setLevel(logging.INFO)
+    # What these two warn of either does not matter or ends in an error of ours.
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="PIL")
+
+
+def print_error(message: str) -> None:
+    print(f"splitwire: error: {printable(message)}", file=sys.stderr)
+
+
+def printable(text: str) -> str:
+    """Keeps file names, labels and a server's words from steering the terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text.strip())
+
+
+def print_table(rows: Sequence[Sequence[str]], alignment: str, indent: str = "") -> None:
+    """`alignment` has a '<' or '>' for each column. Nothing is cut short, so names can be copied."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        padded = (f"{cell:{side}{width}}" for cell, side, width in zip(row, alignment, widths, strict=True))
+        print((indent + "  ".join(padded)).rstrip())
+
+
+@contextlib.contextmanager
+def progress_bar() -> Iterator[Progress]:
+    """Draws only on a terminal, and only from the first report on. A total of 0 means unknown."""
+    if not sys.stderr.isatty():
+        yield no_progress
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    display = bars.Progress(
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.TaskProgressColumn(text_format_no_percentage="{task.completed:.0f}"),
+        bars.TimeElapsedColumn(),
+        console=Console(stderr=True, soft_wrap=True),
+        transient=True,
+        # Results must stay on stdout. Only if that is the same terminal do they go through the display.
+        redirect_stdout=sys.stdout.isatty(),
+    )
+    bar = display.add_task("", total=None)
+
+    def report(task: str, done: int, total: int) -> None:
+        display.update(bar, description=printable(task), completed=done, total=total or None)
+        display.start()
+
+    try:
+        yield report
+    finally:
+        if display.live.is_started:
+            display.stop()

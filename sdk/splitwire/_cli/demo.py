@@ -1,0 +1,112 @@
+"""Download DETR, split it, start a server, and detect objects in sample photos or your own."""
+
+import argparse
+import importlib.util
+import logging
+import shlex
+import statistics
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from splitwire._cli.console import print_table, printable, progress_bar
+from splitwire._cli.inspect import describe_bundle, print_bundle
+from splitwire._cli.local_server import local_server
+from splitwire._split import split
+from splitwire_common.extras import missing_extra
+
+if TYPE_CHECKING:
+    from splitwire_common.detections import Detections
+
+logger = logging.getLogger(__name__)
+
+# Shipped with scikit-image. The first is NASA's, in the public domain; the others are CC0.
+_SAMPLE_PHOTOS = ("astronaut.png", "coffee.png", "chelsea.png")
+_STAGES = {
+    "load": "edge: read the picture",
+    "resize": "edge: resize",
+    "top": "edge: top net",
+    "encode": "edge: encode",
+    "network": "gRPC, there and back",
+    "decode": "cloud: decode",
+    "bottom": "cloud: bottom net",
+    "head": "cloud: boxes",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("sources", nargs="*", metavar="SOURCE", help="your own images, folders or videos")
+    parser.add_argument(
+        "--weights",
+        type=Path,
+        metavar="FOLDER",
+        help="DETR's config.json and model.safetensors, for offline use",
+    )
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        default=Path("splitwire-demo"),
+        metavar="DIR",
+        help="for the bundle and the annotated pictures (default: %(default)s)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    for module in ("onnx_ir", "grpc_health"):
+        _locate(module)
+    from splitwire._cli import frames
+    from splitwire._cli.drawing import Gallery
+    from splitwire._client import Client
+    from splitwire_common.detections import Detections
+    from splitwire_edge.sources import list_files
+    from splitwire_splitter.importers.detr import BACKBONE_END
+    from splitwire_splitter.importers.hub import DETR_REPOSITORY, fetch_checkpoint
+
+    entries = list_files(args.sources or [str(_locate("skimage") / "data" / name) for name in _SAMPLE_PHOTOS])
+    logger.info("splitting %s at the end of its backbone", DETR_REPOSITORY)
+    checkpoint = args.weights or fetch_checkpoint(DETR_REPOSITORY)
+    bundle = args.output / "detr.splitwire"
+    with progress_bar() as progress:
+        split(DETR_REPOSITORY, bundle, weights=checkpoint, cut=BACKBONE_END, progress=progress)
+    print_bundle(describe_bundle(bundle))
+
+    gallery = Gallery(args.output, (entry for entry in entries if isinstance(entry, str)))
+    results: list[Detections] = []
+    failed = False
+    with (
+        local_server(bundle) as address,
+        tempfile.TemporaryDirectory() as cache_dir,
+        progress_bar() as progress,
+        # One frame at a time, so that the stages' times are not those of a shared processor.
+        Client(address, cache_dir=cache_dir, window=1, timeout_s=120, progress=progress) as client,
+    ):
+        for frame, outcome in frames.detect_all(client, entries, None, None):
+            progress("Detecting", len(results) + 1, 0)
+            print()
+            frames.print_text(frame, outcome, None if args.sources else Path(frame.source).name)
+            if isinstance(outcome, Detections):
+                results.append(outcome)
+                print(f"  saved as {printable(str(frames.draw(gallery, frame, outcome)))}")
+            else:
+                failed = True
+    if results:
+        _print_timings(results)
+    print("\nTo run the two halves yourself:")
+    print(f"  splitwire serve {printable(shlex.quote(str(bundle)))}")
+    print("  splitwire detect PHOTO --server localhost:50051")
+    return 1 if failed else 0
+
+
+def _locate(package: str) -> Path:
+    """The package's folder, found without the cost of importing it."""
+    spec = importlib.util.find_spec(package)
+    if spec is None or not spec.submodule_search_locations:
+        raise missing_extra(package, "demo")
+    return Path(next(iter(spec.submodule_search_locations)))
+
+
+def _print_timings(results: "list[Detections]") -> None:
+    print("\nMedian time per stage:")
+    medians_ms = {stage: statistics.median(found.timings_ms[stage] for found in results) for stage in _STAGES}
+    print_table([(name, f"{medians_ms[stage]:.1f} ms") for stage, name in _STAGES.items()], "<>", indent="  ")

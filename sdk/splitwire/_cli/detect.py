@@ -1,0 +1,89 @@
+"""Detect objects in images, folders and videos, with the top net here and the bottom net on a server."""
+
+import argparse
+import contextlib
+import logging
+from pathlib import Path
+
+from splitwire._cli.arguments import CLOUD_RUNTIMES, fraction, positive_integer
+from splitwire._cli.console import progress_bar
+from splitwire._cli.local_server import local_server
+from splitwire_common.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("sources", nargs="+", metavar="SOURCE", help="an image, a folder or a video")
+    where = parser.add_mutually_exclusive_group(required=True)
+    where.add_argument("--server", metavar="HOST:PORT", help="a running `splitwire serve`")
+    where.add_argument("--bundle", type=Path, help="start a server for this bundle on loopback")
+    parser.add_argument("--model", metavar="NAME", help="which of the server's models, if it has several")
+    parser.add_argument(
+        "--runtime", choices=CLOUD_RUNTIMES, help="the runtime of the server that --bundle starts"
+    )
+    parser.add_argument(
+        "--codec", choices=("lossless", "int8", "fitted"), help="(default: the bundle's best)"
+    )
+    parser.add_argument("--level", type=positive_integer, metavar="N", help="for codecs that have levels")
+    parser.add_argument("--min-score", type=fraction, metavar="S", help="(default: the spec's)")
+    parser.add_argument("--nms-iou", type=fraction, metavar="T", help="(default: the spec's)")
+    parser.add_argument("--json", action="store_true", help="print one JSON line a frame")
+    parser.add_argument("--draw", type=Path, metavar="DIR", help="save annotated pictures here")
+    parser.add_argument("--edge-runtime", choices=("auto", "tensorrt", "onnxruntime"), default="auto")
+    parser.add_argument(
+        "--threads", type=positive_integer, metavar="N", help="compute threads for the top net"
+    )
+    parser.add_argument(
+        "--timeout", type=float, default=30.0, metavar="SECONDS", help="for each frame's answer (default: 30)"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from splitwire._cli import frames
+    from splitwire._cli.drawing import Gallery
+    from splitwire._client import Client
+    from splitwire_common.detections import Detections
+    from splitwire_edge.sources import list_files
+
+    if args.bundle and args.model not in (None, args.bundle.stem):
+        raise UsageError(f"the bundle's model is {args.bundle.stem!r}, not {args.model!r}; leave --model out")
+    if args.server and args.runtime:
+        raise UsageError("--runtime goes with --bundle; a running server has chosen its own")
+    entries = list_files(args.sources)
+    gallery = Gallery(args.draw, (e for e in entries if isinstance(e, str))) if args.draw else None
+    report = frames.print_json if args.json else frames.print_text
+    done = failed = 0
+    with contextlib.ExitStack() as stack:
+        address = args.server
+        if args.bundle:
+            address = stack.enter_context(local_server(args.bundle, "--runtime", args.runtime or "auto"))
+        progress = stack.enter_context(progress_bar())
+        client = Client(
+            address,
+            args.model,
+            codec=args.codec,
+            level=args.level,
+            edge_runtime=args.edge_runtime,
+            threads=args.threads,
+            timeout_s=args.timeout,
+            bundle=args.bundle,
+            progress=progress,
+        )
+        stack.enter_context(client)
+        files_done = 0
+        for frame, outcome in frames.detect_all(client, entries, args.min_score, args.nms_iou):
+            report(frame, outcome)
+            done += 1
+            files_done += not frame.index
+            if not isinstance(outcome, Detections):
+                failed += 1
+            elif gallery:
+                frames.draw(gallery, frame, outcome)
+            if frame.index is None:
+                progress("Detecting", files_done, len(entries))
+            else:
+                progress(f"Detecting in {Path(frame.source).name}", frame.index + 1, frame.count)
+    if failed and (args.json or done > 1):
+        logger.warning("%d of %d frames failed", failed, done)
+    return 1 if failed else 0

@@ -1,0 +1,74 @@
+"""Runs sources through a client, and reports each frame. `detect` and `demo` share this."""
+
+import collections
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from splitwire._cli.console import print_error, print_table, printable
+from splitwire._cli.drawing import Gallery
+from splitwire._client import Client
+from splitwire_common.detections import Detections
+from splitwire_common.errors import ImageError, ServerError, SplitwireError
+from splitwire_common.images import load_rgb
+from splitwire_common.tensors import Array
+from splitwire_edge.sources import SourceFrame, read_frames
+
+Outcome = Detections | SplitwireError
+
+
+def detect_all(
+    client: Client, entries: list[str | SourceFrame], min_score: float | None, nms_iou: float | None
+) -> Iterator[tuple[SourceFrame, Outcome]]:
+    """Each frame with its outcome, in order. A server that stays away ends the run."""
+    under_way: collections.deque[SourceFrame] = collections.deque()
+
+    def readable() -> Iterator[Path | Array]:
+        for frame in read_frames(entries):
+            under_way.append(frame)
+            if not isinstance(frame.content, ImageError):
+                yield frame.content
+
+    def unreadable() -> Iterator[tuple[SourceFrame, Outcome]]:
+        while under_way and isinstance(error := under_way[0].content, ImageError):
+            yield under_way.popleft(), error
+
+    outcomes = client.stream(readable(), min_score=min_score, nms_iou=nms_iou, return_exceptions=True)
+    with contextlib.closing(outcomes):
+        for outcome in outcomes:
+            yield from unreadable()
+            if isinstance(outcome, ServerError):
+                raise outcome
+            yield under_way.popleft(), outcome
+    yield from unreadable()
+
+
+def print_json(frame: SourceFrame, outcome: Outcome) -> None:
+    identity = {"source": frame.source} | ({} if frame.index is None else {"frame": frame.index})
+    print(
+        json.dumps(
+            identity | (outcome.to_dict() if isinstance(outcome, Detections) else {"error": str(outcome)})
+        )
+    )
+
+
+def print_text(frame: SourceFrame, outcome: Outcome, title: str | None = None) -> None:
+    title = title or frame.source + ("" if frame.index is None else f", frame {frame.index}")
+    if not isinstance(outcome, Detections):
+        print_error(str(outcome) if isinstance(outcome, ImageError) else f"{title}: {outcome}")
+        return
+    count = f"{len(outcome) or 'no'} object{'' if len(outcome) == 1 else 's'}"
+    print(
+        f"{printable(title)} ({outcome.width}x{outcome.height}): {count}, {outcome.wire_bytes:,} bytes sent"
+    )
+    rows = [
+        (label, f"{score:.2f}", "box", *(f"{edge:.0f}" for edge in box))
+        for label, score, box in zip(outcome.labels, outcome.scores, outcome.boxes, strict=True)
+    ]
+    print_table(rows, "<><>>>>", indent="  ")
+
+
+def draw(gallery: Gallery, frame: SourceFrame, found: Detections) -> Path:
+    assert not isinstance(frame.content, ImageError)
+    return gallery.save(frame.source, frame.index, load_rgb(frame.content), found)

@@ -1,0 +1,173 @@
+"""List a model's legal cuts, or describe a bundle."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from splitwire._cli.arguments import add_model_arguments
+from splitwire._cli.console import print_table
+from splitwire_common.errors import CutError
+
+if TYPE_CHECKING:
+    from splitwire_common.tensors import TensorSpec
+
+_MAX_TENSORS_IN_ROW = 4
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL|BUNDLE", help="an .onnx file, facebook/detr-resnet-50, or a bundle"
+    )
+    add_model_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(args: argparse.Namespace) -> int:
+    from splitwire_common.bundle import is_bundle
+
+    path = Path(args.model)
+    if is_bundle(path) or path.suffix == ".splitwire":
+        report, show = describe_bundle(path), print_bundle
+    else:
+        report, show = _describe_model(args), _print_model
+    if args.json:
+        print(json.dumps(report))
+    else:
+        show(report)
+    return 0
+
+
+def describe_bundle(path: Path) -> dict[str, Any]:
+    from splitwire_common.bundle import Bundle
+
+    with Bundle(path) as bundle:
+        bundle.verify()
+    manifest = bundle.manifest
+    return {
+        "name": bundle.name,
+        "digest": bundle.digest,
+        "format_version": manifest.format_version,
+        "source": manifest.source,
+        "spec": manifest.spec.model_dump(mode="json"),
+        "total_macs": manifest.total_macs,
+        "outputs": list(map(_describe_tensor, manifest.cuts[0].bottom.outputs)),
+        "cuts": [
+            _describe_cut(cut.bottom.inputs, cut.edge_macs, manifest.edge_share(cut))
+            | {
+                "batchable": cut.bottom.batchable,
+                "graphs": list(cut.bottom.graphs),
+                "unsupported": cut.bottom.unsupported,
+            }
+            for cut in manifest.cuts
+        ],
+        "routes": [
+            route.model_dump(include={"name", "kind", "cut", "codec"})
+            | {
+                "download_bytes": sum(
+                    manifest.file_sizes[f] for g in route.top.graphs.values() for f in g.files
+                )
+            }
+            for route in manifest.routes
+        ],
+    }
+
+
+def print_bundle(report: dict[str, Any]) -> None:
+    spec = report["spec"]
+    head = (
+        f"{spec['head']['type']}, {len(spec['labels']) or 'no'} labels"
+        if spec["head"]
+        else "none: raw outputs"
+    )
+    rows = [
+        ("model", f"{report['name']}, from {report['source']}"),
+        ("digest", report["digest"]),
+        ("input", "{}x{} {color}, {resize}".format(*spec["input"]["size"], **spec["input"])),
+        ("head", head),
+    ]
+    for cut in report["cuts"]:
+        runtimes = ", ".join(cut["graphs"]).replace("onnx", "onnxruntime")
+        rows += [
+            ("crossing", f"{_list_tensors(cut['tensors'])}: {cut['bytes']:,} bytes before the codec"),
+            ("edge's share", f"{cut['edge_share']:.1%} of {report['total_macs']:,} multiply-adds"),
+            (
+                "bottom net",
+                f"runs in {runtimes}; {'batchable' if cut['batchable'] else 'one frame at a time'}",
+            ),
+            *((f"not in {name}", reason) for name, reason in cut["unsupported"].items()),
+        ]
+    rows += [
+        ("route", f"{r['name']}: the edge downloads {r['download_bytes']:,} bytes") for r in report["routes"]
+    ]
+    print_table(rows, "<<")
+
+
+def _describe_model(args: argparse.Namespace) -> dict[str, Any]:
+    from splitwire_splitter.graph.cuts import choose_cut
+    from splitwire_splitter.prepare import ModelSource, prepare
+
+    prepared = prepare(ModelSource(args.model, args.weights, args.preset, args.spec, None, args.input_size))
+    cuts = prepared.cuts.legal_cuts()
+    try:
+        default = list(choose_cut(cuts, args.max_edge_share).names)
+    except CutError:
+        default = None
+    return {
+        "source": args.model,
+        "input": _describe_tensor(prepared.original_input),
+        "outputs": list(map(_describe_tensor, prepared.outputs)),
+        "fitting_presets": prepared.fitting_presets(),
+        "total_macs": prepared.cuts.total_macs,
+        "max_edge_share": args.max_edge_share,
+        "default_cut": default,
+        "cuts": [{"cut": list(c.names)} | _describe_cut(c.crossing, c.edge_macs, c.edge_share) for c in cuts],
+    }
+
+
+def _print_model(report: dict[str, Any]) -> None:
+    rows = [("", "edge's share", "values", "bytes", "--cut", "crossing tensors")]
+    for cut in report["cuts"]:
+        mark = "*" if cut["cut"] == report["default_cut"] else ""
+        numbers = (f"{cut['edge_share']:.1%}", f"{cut['values']:,}", f"{cut['bytes']:,}")
+        rows.append((mark, *numbers, ",".join(cut["cut"]), _list_tensors(cut["tensors"])))
+    print_table(rows, "<>>><<")
+    within = f"within an edge's share of {report['max_edge_share']:.0%}"
+    default = report["default_cut"]
+    print()
+    print_table(
+        [
+            ("input", _list_tensors([report["input"]])),
+            ("outputs", ", ".join(_list_tensors([output]) for output in report["outputs"])),
+            ("multiply-adds", f"{report['total_macs']:,}"),
+            ("presets that fit", ", ".join(report["fitting_presets"]) or "none"),
+            ("legal cuts", str(len(report["cuts"]))),
+            (
+                "* default cut",
+                f"{','.join(default)}: the fewest values {within}" if default else f"none {within}",
+            ),
+        ],
+        "<<",
+    )
+
+
+def _describe_cut(crossing: "tuple[TensorSpec, ...]", edge_macs: int, edge_share: float) -> dict[str, Any]:
+    return {
+        "tensors": [_describe_tensor(tensor) | {"bytes": tensor.nbytes} for tensor in crossing],
+        "values": sum(tensor.size for tensor in crossing),
+        "bytes": sum(tensor.nbytes for tensor in crossing),
+        "edge_macs": edge_macs,
+        "edge_share": edge_share,
+    }
+
+
+def _describe_tensor(tensor: "TensorSpec") -> dict[str, Any]:
+    return tensor.model_dump(mode="json")
+
+
+def _list_tensors(tensors: list[dict[str, Any]]) -> str:
+    from splitwire_common.tensors import format_shape
+
+    shown = [f"{t['name']} ({t['dtype']} {format_shape(t['shape'])})" for t in tensors[:_MAX_TENSORS_IN_ROW]]
+    more = len(tensors) - len(shown)
+    return ", ".join(shown) + (f" and {more} more" if more else "")

@@ -1,0 +1,38 @@
+"""A real server process on loopback, for the length of one command."""
+
+import contextlib
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from splitwire._cli.console import ReportedError
+from splitwire_common.errors import ServerError
+
+# As `-m splitwire`, but a stray random.py in the current folder cannot shadow the real one.
+_LAUNCHER = "import sys; sys.path[:] = filter(None, sys.path); import splitwire.__main__"
+_STOP_TIMEOUT_S = 10
+
+
+@contextlib.contextmanager
+def local_server(bundle: Path, *options: str) -> Iterator[str]:
+    """Gives the server's address once it is ready. `options` go to `splitwire serve`."""
+    command = [sys.executable, "-c", _LAUNCHER, "serve", "--listen", "127.0.0.1:0", "--until-stdin-closes"]
+    with subprocess.Popen(
+        [*command, *options, "--", str(bundle)], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as server:
+        assert server.stdin is not None
+        assert server.stdout is not None
+        try:
+            if address := server.stdout.readline().strip():
+                yield address
+            elif server.wait() in (1, 2):
+                raise ReportedError(server.returncode)
+            else:
+                raise ServerError(f"the local server died while it started, with status {server.returncode}")
+        finally:
+            server.stdin.close()
+            try:
+                server.wait(_STOP_TIMEOUT_S)
+            except subprocess.TimeoutExpired:
+                server.kill()

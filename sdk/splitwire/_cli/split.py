@@ -1,0 +1,43 @@
+"""Cut a model in two, check the halves against the whole, and write a bundle."""
+
+import argparse
+from pathlib import Path
+
+from splitwire._cli.arguments import add_model_arguments
+from splitwire._cli.console import progress_bar
+from splitwire._cli.inspect import describe_bundle, print_bundle
+from splitwire._split import split
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="an .onnx file, or facebook/detr-resnet-50")
+    add_model_arguments(parser)
+    parser.add_argument("--labels", type=Path, metavar="FILE", help="class names, one a line")
+    parser.add_argument(
+        "--cut",
+        action="append",
+        default=[],
+        metavar="TENSOR[,TENSOR...]",
+        help="the last tensors of the top net (default: the cut with the fewest crossing values)",
+    )
+    parser.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="BUNDLE", help="its stem becomes the model's name"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    with progress_bar() as progress:
+        path = split(
+            args.model,
+            args.output,
+            weights=args.weights,
+            preset=args.preset,
+            spec=args.spec,
+            labels=args.labels,
+            input_size=args.input_size,
+            cut=args.cut,
+            max_edge_share=args.max_edge_share,
+            progress=progress,
+        )
+    print_bundle(describe_bundle(path))
+    return 0

@@ -1,0 +1,42 @@
+"""The one event loop on which all clients of a process do their networking.
+
+grpc.aio copes badly with several loops, and a loop of our own keeps keepalive pings answered however
+long the caller's code blocks.
+"""
+
+import asyncio
+import os
+import threading
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from splitwire_common.errors import ForkError
+
+T = TypeVar("T")
+
+# Re-entrant, because the garbage collector may close a forgotten client at any point.
+_lock = threading.RLock()
+_loop: asyncio.AbstractEventLoop | None = None
+_owner_pid: int | None = None
+
+
+def is_forked() -> bool:
+    return _owner_pid not in (None, os.getpid())
+
+
+def check_not_forked() -> None:
+    if is_forked():
+        raise ForkError(
+            "this process was forked after its parent used a splitwire client, and gRPC would hang in it. "
+            "Start workers with multiprocessing.get_context('spawn'), or fork before any client connects."
+        )
+
+
+def submit(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+    global _loop, _owner_pid
+    with _lock:
+        if _loop is None:
+            _loop, _owner_pid = asyncio.new_event_loop(), os.getpid()
+            threading.Thread(target=_loop.run_forever, name="splitwire-loop", daemon=True).start()
+    return asyncio.run_coroutine_threadsafe(coroutine, _loop)

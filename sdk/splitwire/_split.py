@@ -1,0 +1,45 @@
+"""`splitwire.split`."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+from splitwire_common.progress import no_progress
+
+StrPath: TypeAlias = str | os.PathLike[str]
+
+DEFAULT_MAX_EDGE_SHARE = 0.35
+
+
+def split(
+    model: StrPath,
+    output: StrPath,
+    *,
+    weights: StrPath | None = None,
+    preset: str | None = None,
+    spec: StrPath | None = None,
+    labels: StrPath | None = None,
+    input_size: int | tuple[int, int] | None = None,
+    cut: str | Sequence[str] = (),
+    max_edge_share: float = DEFAULT_MAX_EDGE_SHARE,
+    progress: Callable[[str, int, int], None] | None = None,
+) -> Path:
+    """Cuts a model in two, checks the halves against the whole, and writes the bundle. Returns its path.
+
+    The arguments are those of `splitwire split`; `input_size` is one side, or width and height.
+    `progress` is called with the task, its finished steps and its total. Needs the `splitter` extra.
+
+    Raises ModelError, CutError, SpecError, BundleError or UsageError, and then writes nothing.
+    """
+    from splitwire_splitter.prepare import ModelSource
+    from splitwire_splitter.split import split_model
+
+    source = ModelSource(os.fspath(model), _path(weights), preset, _path(spec), _path(labels), input_size)
+    names = [cut] if isinstance(cut, str) else cut
+    split_model(source, Path(output), names, max_edge_share, progress or no_progress)
+    return Path(output)
+
+
+def _path(path: StrPath | None) -> Path | None:
+    return None if path is None else Path(path)
