@@ -1,0 +1,22 @@
+import pytest
+
+from tests.graphs import square_finder
+from tests.servers import server
+
+
+@pytest.fixture(autouse=True)
+def cache_dir(tmp_path, monkeypatch):
+    """No test reads or fills the user's own cache."""
+    monkeypatch.setenv("SPLITWIRE_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def squares(tmp_path_factory):
+    return square_finder(tmp_path_factory.mktemp("squares"))
+
+
+@pytest.fixture(scope="session")
+def squares_server(squares):
+    with server(squares) as address:
+        yield address
