@@ -36,7 +36,7 @@ def split_model(
     max_edge_share: float,
     progress: Progress = no_progress,
 ) -> Manifest:
-    """Cuts at `cut_names`, or chooses the cut if there are none. Nothing is written unless all checks pass."""
+    """Cuts at `cut_names`, or chooses the cut if there are none. Writes only if all checks pass."""
     if not 0 < max_edge_share <= 1:
         raise UsageError(f"the edge's share must be above 0 and up to 1, not {max_edge_share}")
     _check_output(source, output)

@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt
+
+.PHONY: install demo test test-slow test-transformers lint stubs benchmark
+
+install: $(VENV)/.installed
+
+demo: install
+	$(BIN)/splitwire demo
+
+test: $(VENV)/.dev-installed
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+test-slow: $(VENV)/.dev-installed
+	$(BIN)/pytest -m slow $(PYTEST_ARGS)
+
+test-transformers: $(VENV)/.dev-installed
+	$(PIP_INSTALL) torch==2.13.0 transformers==5.27.1
+	$(BIN)/pytest -m transformers $(PYTEST_ARGS)
+
+lint: $(VENV)/.dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python scripts/generate_stubs.py --check
+
+stubs: $(VENV)/.dev-installed
+	$(BIN)/python scripts/generate_stubs.py
+
+benchmark: install
+	$(BIN)/python benchmarks/split_overhead.py
+
+$(BIN)/python:
+	$(PYTHON) scripts/make_venv.py $(VENV)
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing splitwire and its dependencies into $(VENV); this takes a few minutes."
+	$(PIP_INSTALL) -e ".[all]"
+	@touch $@
+
+$(VENV)/.dev-installed: $(VENV)/.installed
+	$(PIP_INSTALL) -e ".[all,dev]"
+	@touch $@

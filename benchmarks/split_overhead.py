@@ -1,0 +1,134 @@
+"""What splitting costs and gains, as ratios from one run. docs/benchmarks.md has the method and figures."""
+
+import argparse
+import contextlib
+import os
+import platform
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import cv2
+import onnx_ir as ir
+
+import splitwire
+from splitwire._cli.console import print_table
+from splitwire._cli.local_server import local_server
+from splitwire_cloud.mxnet_runtime import MxnetRuntime
+from splitwire_common.bundle import Bundle
+from splitwire_common.heads import Postprocessor
+from splitwire_common.images import load_rgb
+from splitwire_common.preprocess import preprocess
+from splitwire_common.runtimes.base import RuntimeOptions
+from splitwire_common.runtimes.onnx_runtime import OnnxRuntime, open_session
+from splitwire_common.tensors import Array
+from splitwire_splitter.graph.pixel_input import scale_pixels
+from splitwire_splitter.prepare import ModelSource, prepare
+
+ASSETS = Path(os.environ.get("SPLITWIRE_ASSETS", Path(__file__).resolve().parents[2] / "shared"))
+ONE_THREAD = RuntimeOptions(threads=1)
+
+# Runs all frames once, and gives the milliseconds that one took.
+Contender = Callable[[], float]
+
+
+def unsplit_detector(source: ModelSource) -> Callable[[Array], object]:
+    """The original graph in ONNX Runtime, with the split's own preprocessing, head and NMS."""
+    prepared = prepare(source)
+    session = open_session(ir.to_proto(prepared.original).SerializeToString(), ONE_THREAD)
+    postprocess = Postprocessor(prepared.spec, prepared.outputs)
+    names = [output.name for output in prepared.outputs]
+
+    def detect(rgb: Array) -> object:
+        pixels, placement = preprocess(rgb, prepared.spec.input)
+        outputs = session.run(
+            names, {prepared.original_input.name: scale_pixels(pixels, prepared.spec.input)}
+        )
+        return placement.to_source(postprocess(dict(zip(names, outputs, strict=True))).boxes)
+
+    return detect
+
+
+def one_at_a_time(work: Callable[..., object], items: list[object]) -> Contender:
+    return all_at_once(lambda all_items: [work(item) for item in all_items], items)
+
+
+def all_at_once(work: Callable[..., list[object]], items: list[object]) -> Contender:
+    def run() -> float:
+        start = time.perf_counter()
+        results = work(items)
+        return (time.perf_counter() - start) * 1000 / len(results)
+
+    return run
+
+
+def race(contenders: dict[str, Contender], rounds: int) -> dict[str, list[float]]:
+    """They take turns, so that a noisy neighbour slows all alike. The first round only warms up."""
+    times_ms = [{name: run() for name, run in contenders.items()} for _ in range(rounds + 1)]
+    return {name: [times[name] for times in times_ms[1:]] for name in contenders}
+
+
+def measure(source: ModelSource, cut: str | None, frames: list[Array], rounds: int) -> dict[str, list[float]]:
+    with contextlib.ExitStack() as stack:
+        path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "model.splitwire"
+        splitwire.split(source.model, path, preset=source.preset, cut=cut or ())
+        bundle = stack.enter_context(Bundle(path))
+        address = stack.enter_context(local_server(path, "--runtime", "onnxruntime", "--threads", "1"))
+        client = stack.enter_context(splitwire.Client(address, codec="int8", threads=1, bundle=path))
+
+        manifest = bundle.manifest
+        top = OnnxRuntime(manifest.routes[manifest.route_index("lossless")].top, bundle, ONE_THREAD)
+        crossing = [top.run({"pixels": preprocess(rgb, manifest.spec.input)[0]}) for rgb in frames]
+        bottom = manifest.cuts[0].bottom
+        print(f"{Path(source.model).name}, cut at {', '.join(map(str, bottom.inputs))}")
+        return race(
+            {
+                "unsplit": one_at_a_time(unsplit_detector(source), frames),
+                "split": one_at_a_time(client.detect, frames),
+                "split, streamed": all_at_once(lambda rgbs: list(client.stream(rgbs)), frames),
+                "bottom net in ONNX Runtime": one_at_a_time(
+                    OnnxRuntime(bottom, bundle, ONE_THREAD).run, crossing
+                ),
+                "bottom net in MXNet": one_at_a_time(MxnetRuntime(bottom, bundle, ONE_THREAD).run, crossing),
+            },
+            rounds,
+        )
+
+
+def report(times_ms: dict[str, list[float]]) -> None:
+    print_table([(name, f"{statistics.median(ms):.1f} ms a frame") for name, ms in times_ms.items()], "<>")
+    rows = [("ratio", "median", "range of the rounds", "target")]
+    for title, over, under, target in (
+        ("latency, split / unsplit", "split", "unsplit", "at most 1.25"),
+        ("throughput, streamed / one at a time", "split", "split, streamed", "at least 1.4"),
+        ("bottom net's time, MXNet / ONNX Runtime", "bottom net in MXNet", "bottom net in ONNX Runtime", ""),
+    ):
+        ratios = [a / b for a, b in zip(times_ms[over], times_ms[under], strict=True)]
+        rows.append(
+            (title, f"{statistics.median(ratios):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}", target)
+        )
+    print()
+    print_table(rows, "<>><")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=str(ASSETS / "models/onnx/yolox-nano/yolox_nano.onnx"))
+    parser.add_argument("--preset", default="yolox")
+    parser.add_argument("--cut")
+    parser.add_argument("--images", type=Path, default=ASSETS / "data/coco_train2017/images")
+    parser.add_argument("--frames", type=int, default=40)
+    parser.add_argument("--rounds", type=int, default=9)
+    args = parser.parse_args()
+    if not args.images.is_dir():
+        parser.error(f"there is no folder {args.images}; give --model and --images, or set SPLITWIRE_ASSETS")
+    cv2.setNumThreads(1)
+    frames = [load_rgb(path) for path in sorted(args.images.iterdir())[: args.frames]]
+    print(f"{platform.machine()}, {os.cpu_count()} cores; {len(frames)} frames, {args.rounds} rounds")
+    report(measure(ModelSource(args.model, preset=args.preset), args.cut, frames, args.rounds))
+
+
+if __name__ == "__main__":
+    main()
