@@ -42,6 +42,7 @@ def test_another_head_inherits_no_options(tmp_path):
         ("nms.iou = 45", "nms.iou: .*not 45"),
         ("format_version = 2", "format_version is 2"),
         ("[input\n", "line 1"),
+        ("# nothing", "it is empty"),
         ('labels = "absent.txt"', "cannot read the labels .*absent.txt"),
         ('extends = "yolo"', "did you mean 'yolox'"),
     ],

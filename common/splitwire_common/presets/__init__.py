@@ -33,6 +33,8 @@ def load_preset(name: str) -> ModelSpec:
 def load_spec(path: Path) -> ModelSpec:
     try:
         table = tomllib.loads(read_text(path))
+        if not table:
+            raise ValueError("it is empty")
         version = table.pop("format_version", SPEC_FORMAT_VERSION)
         if version != SPEC_FORMAT_VERSION:
             raise ValueError(f"its format_version is {version!r}; this splitwire reads {SPEC_FORMAT_VERSION}")
