@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import re
 import threading
 from collections import OrderedDict
 from typing import Any
@@ -23,8 +24,11 @@ _log = logging.getLogger(__name__)
 
 # An executor serves one batch size, and holds its activations and its own rearranged weights.
 MAX_EXECUTORS = 8
-# The engine has one CUDA stream for each GPU, whichever thread calls it.
-_gpu_lock = threading.Lock()
+# Nets take turns at what the process has only one of: the engine's CUDA stream, and the threads of MXNet's
+# OpenBLAS, which hangs for good when a second multi-threaded product begins before the first has ended.
+_gpu_lock, _blas_lock = threading.Lock(), threading.Lock()
+# The operators that can reach OpenBLAS even where oneDNN runs the convolutions.
+_BLAS_OPS = re.compile("dot|linalg|matmul|einsum|FullyConnected|Deformable|RNN|_v1")
 
 
 class _Executor:
@@ -67,7 +71,9 @@ class MxnetRuntime(Runtime):
         self._mx = mx = load_mxnet()
         if options.threads is not None:
             set_threads(mx, options.threads)
-        self._turn = contextlib.nullcontext() if options.gpu_index is None else _gpu_lock
+        self._turn: contextlib.AbstractContextManager[object] = _gpu_lock
+        if options.gpu_index is None:
+            self._turn = contextlib.nullcontext() if options.threads == 1 else _blas_lock
         self._executors: OrderedDict[int, _Executor] = OrderedDict()
         with self._turn:
             self._context = _context(mx, options)
@@ -90,6 +96,8 @@ class MxnetRuntime(Runtime):
                 raise RuntimeUnavailableError(f"mxnet cannot load the weights: {reason(error)}") from error
             if options.gpu_index is None and mx.runtime.Features().is_enabled("MKLDNN"):
                 self._fuse(checked.symbol)
+        if self.is_fused and not any(_BLAS_OPS.search(node.op) for node in checked.symbol.nodes):
+            self._turn = contextlib.nullcontext()
 
     def _run(self, inputs: Tensors) -> dict[str, Array]:
         batch = self._batch_size(inputs)

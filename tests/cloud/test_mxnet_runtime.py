@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from splitwire_cloud.mxnet_runtime import MAX_EXECUTORS, MxnetRuntime
 from splitwire_cloud.mxnet_symbol import SymbolFile
 from splitwire_common.errors import BundleError, RuntimeUnavailableError
 from splitwire_common.net import MXNET
+from splitwire_common.runtimes.base import RuntimeOptions
 from splitwire_common.runtimes.onnx_runtime import OnnxRuntime
 from splitwire_splitter.mxnet_export import lower
 from tests.assets import ROOT
@@ -180,6 +182,20 @@ def test_failed_import_names_its_remedy(monkeypatch, error, message):
         patch.setattr(mxnet_loader.importlib, "import_module", fail)
         with pytest.raises(RuntimeUnavailableError, match=message):
             mxnet_loader._import()
+
+
+@pytest.mark.timeout(120, method="thread")
+def test_multi_threaded_matrix_products_of_several_nets_do_not_hang():
+    frame = {"x": noise(1, 8, 256, 256)}
+    net, store = stored(make_model([node("MatMul", "x x", "y")], frame, ["y"]))
+
+    def work(threads):
+        runtime = MxnetRuntime(net, store, RuntimeOptions(threads=threads))
+        return [runtime.run(frame) for _ in range(3)][-1]
+
+    with ThreadPoolExecutor(4) as pool:
+        for found in pool.map(work, (2, 1, 2, None)):
+            assert_same(found, {"y": frame["x"] @ frame["x"]}, tolerance=1e-3)
 
 
 def test_process_is_silent_keeps_to_its_threads_and_exits_cleanly():

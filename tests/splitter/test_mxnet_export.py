@@ -12,9 +12,12 @@ from splitwire_common.files import MemoryStore
 from splitwire_common.net import MXNET, ONNX
 from splitwire_common.runtimes.onnx_runtime import OnnxRuntime
 from splitwire_splitter.graph.batching import free_batch_axis
-from splitwire_splitter.graph.normalise import normalise
+from splitwire_splitter.graph.builder import tensor_value
+from splitwire_splitter.graph.normalise import normalise, remove_dead_code
+from splitwire_splitter.importers.detr import BACKBONE_END, build_detr
 from splitwire_splitter.mxnet_export import LoweringError, lower, store_mxnet
 from tests.assets import ROOT, asset
+from tests.detr_support import detr_checkpoint
 from tests.mxnet_support import (
     ONE_THREAD,
     assert_mxnet_matches,
@@ -66,6 +69,18 @@ def test_real_model_matches_onnx_runtime(path, shape, scale):
     model = normalise(source, {name: shape})
     free_batch_axis(model)
     assert_mxnet_matches(model, {name: abs(noise(*shape)) * scale}, tolerance=1e-3)
+
+
+def test_detr_transformer_matches_onnx_runtime():
+    source, features = build_detr(detr_checkpoint(), 96, 64), noise(1, 256, 2, 3)
+    source.graph.inputs[:] = [tensor_value("features", "float32", features.shape)]
+    ir.convenience.create_value_mapping(source.graph)[BACKBONE_END].replace_all_uses_with(
+        source.graph.inputs[0]
+    )
+    remove_dead_code(source.graph)
+    model = normalise(source, {"features": features.shape})
+    assert free_batch_axis(model)
+    assert_mxnet_matches(model, {"features": features}, tolerance=1e-3)
 
 
 def test_layers_match_onnx_runtime():

@@ -63,6 +63,7 @@ def f32(*values):
 X = noise(1, 16, 7, 10)
 OTHER = noise(1, 16, 7, 10, seed=1)
 ODD = noise(1, 5, 6, 7)
+SIX_AXES = noise(1, 2, 3, 2, 3, 2)
 NEGATIVE = -1 - abs(noise(1, 16, 13, 13))
 POSITIVE = abs(X) + 0.1
 WIDE = np.linspace(-100, 100, X.size, dtype="f").reshape(X.shape)
@@ -158,7 +159,7 @@ LAYOUTS = [
     Case("Slice", X, [0, 1], [END, END], [2, 3], [2, 2]),
     Case("Slice", X, [-1, 100], [-END, 2], [-1, 1], [-1, -3]),
     Case("Slice", BIG, [0, -100, -4], [1, 3, -1]),
-    Case("Slice", noise(1, 2, 2, 2, 3, 2, 2), [2], [0], [4], [-1]),
+    Case("Slice", SIX_AXES, [2], [0], [4], [-1]),
     Case("Gather", X, -1, axis=1),
     Case("Gather", X, [[0, -1], [3, 3]], axis=-1),
     Case("Gather", BIG, Fed(np.array([[-1, 0, 2]], "int32")), axis=1),
@@ -177,10 +178,12 @@ LAYOUTS = [
     Case("Transpose", X, perm=[0, 2, 3, 1]),
     Case("Transpose", X, perm=[2, 0, 3, 1]),
     Case("Transpose", BIG),
-    Case("Transpose", noise(1, 2, 3, 2, 3, 2, 3), perm=[0, 3, 4, 1, 2, 6, 5]),
+    Case("Transpose", SIX_AXES, perm=[0, 3, 4, 1, 5, 2]),
+    Case("Concat", SIX_AXES, Fed(-SIX_AXES), axis=3),
+    Case("Reshape", X, [1, 2, 8, 7, 2, 5]),
     Case("Expand", X[:, :, :1], [1, 1, 3, 1]),
     Case("Expand", INTS, [2, 3, 1, 1]),
-    Case("Expand", noise(1, 2, 1, 2, 1, 2, 1), [1, 2, 2, 2, 2, 2, 2]),
+    Case("Expand", noise(1, 2, 1, 2, 1, 2), [1, 2, 2, 2, 2, 2]),
     Case("Tile", X, [1, 2, 1, 3]),
     Case("Tile", INTS, [2, 1, 2]),
     *(Case("DepthToSpace", X, blocksize=2, mode=mode) for mode in ("DCR", "CRD")),
@@ -333,6 +336,8 @@ def test_every_rule_has_a_case():
         (Case("Add", INTS.astype("int16"), np.int16(1)), "16-bit"),
         (Case("Identity", BYTES.astype("uint64")), "uint64"),
         (Case("LRN", X, size=4), "odd"),
+        (Case("Unsqueeze", SIX_AXES, [1]), "more than 6 axes"),
+        (Case("LayerNormalization", X, noise(10), epsilon=1e-40), "epsilon is too small"),
     ],
     ids=str,
 )

@@ -25,6 +25,8 @@ from splitwire_splitter.mxnet_export.operation import Operation, Rule, shape_and
 from splitwire_splitter.mxnet_export.serialise import serialise
 from splitwire_splitter.mxnet_export.symbols import Sym, UnsupportedError, constant
 
+_MAX_AXES = 6
+
 RULES: dict[str, Rule] = {
     **activation_rules.RULES,
     **elementwise_rules.RULES,
@@ -93,8 +95,11 @@ def _add_variable(value: ir.Value, lowered: dict[ir.Value, Sym]) -> None:
 
 
 def _require_tensor(value: ir.Value) -> None:
-    if 0 in shape_and_carrier(value)[0]:
+    shape, _ = shape_and_carrier(value)
+    if 0 in shape:
         raise UnsupportedError("MXNet has no empty tensors")
+    if len(shape) > _MAX_AXES:
+        raise UnsupportedError(f"MXNet fails on tensors of more than {_MAX_AXES} axes")
 
 
 def _lower_node(node: ir.Node, lowered: dict[ir.Value, Sym]) -> dict[ir.Value, Sym]:

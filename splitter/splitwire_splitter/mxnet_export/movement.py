@@ -1,4 +1,4 @@
-"""Building blocks that move data. They take any rank and type, and leave the batch axis free."""
+"""Building blocks that move data. They take any type, and leave the batch axis free."""
 
 import itertools
 import math
@@ -16,9 +16,8 @@ from splitwire_splitter.mxnet_export.symbols import (
     with_size,
 )
 
-# MXNet's kernels are compiled for ranks up to these.
+# MXNet's slicing and broadcasting kernels are compiled for ranks up to this.
 MAX_RANK = 5
-_MAX_TRANSPOSE_RANK = 6
 _CHANNEL_BLOCK = 16
 
 
@@ -54,16 +53,7 @@ def transpose(x: Sym, order: Sequence[int]) -> Sym:
     moving = [axis for axis in order if x.shape[axis] > 1 or (axis == 0 and x.batched)]
     if moving == sorted(moving):
         return reshape(x, shape)
-    if x.rank <= _MAX_TRANSPOSE_RANK:
-        return apply("transpose", x, to_shape=shape, axes=tuple(order))
-    # Axes that stay neighbours move as one.
-    place = {axis: index for index, axis in enumerate(sorted(moving))}
-    runs = itertools.groupby(enumerate(moving), lambda entry: place[entry[1]] - entry[0])
-    groups = [[axis for _, axis in run] for _, run in runs]
-    if len(groups) > _MAX_TRANSPOSE_RANK:
-        raise UnsupportedError(f"MXNet cannot reorder more than {_MAX_TRANSPOSE_RANK} axes")
-    merged = reshape(x, tuple(math.prod(x.shape[axis] for axis in group) for group in sorted(groups)))
-    return reshape(transpose(merged, [sorted(groups).index(group) for group in groups]), shape)
+    return apply("transpose", x, to_shape=shape, axes=tuple(order))
 
 
 def slice_axis(x: Sym, axis: int, kept: range) -> Sym:

@@ -10,6 +10,7 @@ from splitwire_common.tensors import Array
 from splitwire_splitter.graph.values import constant_of, dtype_name, static_shape
 from splitwire_splitter.mxnet_export.symbols import Shape, Sym, UnsupportedError
 
+_SMALLEST_READABLE = 1e-37
 _T = TypeVar("_T", int, float, str, tuple[int, ...])
 
 
@@ -70,6 +71,8 @@ class Operation:
         if name not in self.node.attributes:
             return default
         value: Any = self.node.attributes[name].value
+        if isinstance(value, float) and 0 < abs(value) < _SMALLEST_READABLE:
+            raise UnsupportedError(f"its {name} is too small for MXNet's parser")
         return type(default)(value)
 
     def axis(self, default: int) -> int:
