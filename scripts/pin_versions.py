@@ -10,7 +10,16 @@ HEADER = "# The tested versions; pyproject.toml has the ranges. Written by scrip
 
 
 def resolve(python: str) -> list[str]:
-    command = ["uv", "pip", "compile", "--quiet", "--no-annotate", "--no-header", "--extra=all", "--extra=dev"]
+    command = [
+        "uv",
+        "pip",
+        "compile",
+        "--quiet",
+        "--no-annotate",
+        "--no-header",
+        "--extra=all",
+        "--extra=dev",
+    ]
     target = [f"--python-version={python}", "--python-platform=x86_64-manylinux_2_28", "--only-binary=:all:"]
     return subprocess.check_output([*command, *target, "pyproject.toml"], cwd=ROOT, text=True).split()
 

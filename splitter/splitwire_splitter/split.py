@@ -17,6 +17,7 @@ from splitwire_common.runtimes.onnx_runtime import OnnxRuntime
 from splitwire_common.tensors import Tensors
 from splitwire_splitter.graph.batching import free_batch_axis
 from splitwire_splitter.graph.cuts import Cut, choose_cut
+from splitwire_splitter.graph.features import feature_maps
 from splitwire_splitter.graph.halves import bottom_half, top_half
 from splitwire_splitter.graph.quantise import quantise_outputs
 from splitwire_splitter.mxnet_export import LoweringError, store_mxnet
@@ -57,7 +58,7 @@ def build_bundle(
 ) -> tuple[Manifest, MemoryStore]:
     store = MemoryStore()
     plain_top, quantising_top = top_half(prepared.model, cut), top_half(prepared.model, cut)
-    quantised = quantise_outputs(quantising_top)
+    quantised = quantise_outputs(quantising_top, feature_maps(quantising_top.graph))
     bottom_model = bottom_half(prepared.model, cut)
     for half in (plain_top, quantising_top, bottom_model):
         free_batch_axis(half)

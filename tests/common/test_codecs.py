@@ -27,7 +27,7 @@ def encode(codec_name, array, opset=17):
     model.graph.outputs.append(GraphBuilder(model.graph).op("Identity", model.graph.inputs[0], name="map"))
     model, store = normalise(model, {"x": array.shape}), MemoryStore()
     crossing = onnx_net(model, store).outputs
-    quantised = quantise_outputs(model) if codec_name == "int8" else {}
+    quantised = quantise_outputs(model, ["map"]) if codec_name == "int8" else {}
     route = Route(name="r", cut=0, codec=codec_name, top=onnx_net(model, store), quantised=quantised)
     cut = StoredCut(edge_macs=0, bottom=Net(inputs=crossing, outputs=(), graphs={}))
     codec = Codec(Manifest.model_construct(spec=ModelSpec(), cuts=(cut,)), route)

@@ -59,7 +59,7 @@ def run(model, frames):
 def test_a_batch_equals_its_frames_one_by_one(nodes, is_quantised, tmp_path):
     model = load(tmp_path, nodes)
     if is_quantised:
-        quantise_outputs(model)
+        quantise_outputs(model, ["y"])
     singles = [run(model, frame[None]) for frame in FRAMES]
     assert free_batch_axis(model)
     for name, batch in run(model, FRAMES).items():

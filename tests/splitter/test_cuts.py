@@ -210,6 +210,24 @@ def test_the_channel_axis_follows_the_layout(nodes, axis, tmp_path):
     assert channel_axis(prepare(ModelSource(str(path))).model.graph.node(-1).inputs[0]) == axis
 
 
+@pytest.mark.parametrize(
+    ("nodes", "is_quantised"),
+    [
+        ("s = Sigmoid(a)  t = Mul(a, s)", True),
+        ("t = Add(a, grid)", True),
+        ("s = Sigmoid(a)  t = Add(s, grid)", False),
+        ("e = Exp(a)  t = Concat <axis = 1> (a, e)", False),
+        ("z = Mul(a, zero)  ids = Add(z, one)  t = Concat <axis = 2> (z, ids)", False),
+        ("i = ArgMax <axis = 1> (a)  t = Cast <to = 1> (i)", False),
+    ],
+)
+def test_coordinates_and_class_numbers_in_floats_are_not_quantised(nodes, is_quantised, tmp_path):
+    text = f"{HEADER} {{ a = Conv(x, w1)  {nodes}  y = Neg(t) }}"
+    path = save_model(tmp_path / "m.onnx", text, w1=FIRST, grid=(8, 8), zero=np.float32(0), one=np.float32(1))
+    with Bundle(split_raw(path, "t")) as bundle:
+        assert ("t" in bundle.manifest.routes[0].quantised) == is_quantised
+
+
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
 def test_the_top_net_scales_each_channel_in_the_models_own_order(layout, tmp_path):
     shape = "N,3,H,W" if layout == "NCHW" else "N,H,W,3"

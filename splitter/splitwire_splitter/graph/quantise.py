@@ -1,5 +1,7 @@
 """Ends a top net in the int8 codec's arithmetic, so that only small integers leave the accelerator."""
 
+from collections.abc import Collection
+
 import onnx_ir as ir
 
 from splitwire_common.codecs.int8 import HIGHEST_CODE
@@ -15,8 +17,8 @@ _MIN_STEP = 1e-30
 _AXES_BECAME_INPUT = 18
 
 
-def quantise_outputs(top: ir.Model) -> dict[str, Quantisation]:
-    """Changes `top` in place. Integer and boolean outputs stay as they are."""
+def quantise_outputs(top: ir.Model, names: Collection[str]) -> dict[str, Quantisation]:
+    """Quantises the named outputs in place, but never one of integers or booleans."""
     builder = GraphBuilder(top.graph)
     node_count = len(top.graph)
     outputs, quantised = [], {}
@@ -24,7 +26,8 @@ def quantise_outputs(top: ir.Model) -> dict[str, Quantisation]:
         tensor = spec_of(value)
         axis = channel_axis(value)
         if (
-            tensor.is_float
+            tensor.name in names
+            and tensor.is_float
             and axis > 0
             and tensor.size >= _MIN_VALUES_PER_CHANNEL * tensor.static_shape[axis] > 0
         ):
