@@ -119,8 +119,8 @@ def main() -> None:
     parser.add_argument("--preset", default="yolox")
     parser.add_argument("--cut")
     parser.add_argument("--images", type=Path, default=ASSETS / "data/coco_train2017/images")
-    parser.add_argument("--frames", type=int, default=40)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--frames", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=25)
     args = parser.parse_args()
     if not args.images.is_dir():
         parser.error(f"there is no folder {args.images}; give --model and --images, or set SPLITWIRE_ASSETS")

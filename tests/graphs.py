@@ -11,7 +11,8 @@ SIDE = 32
 
 def save_model(path, text, opset=17, **weights):
     """A weight is an array, or a shape to fill with seeded values."""
-    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}, "local": 1]>\n{text}')
+    opsets = f'"": {opset}, "local": 1, "com.microsoft": 1'
+    model = onnx.parser.parse_model(f"<ir_version: 8, opset_import: [{opsets}]>\n{text}")
     random = np.random.default_rng(len(text))
     for name, weight in weights.items():
         if isinstance(weight, tuple):

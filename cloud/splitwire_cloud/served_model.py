@@ -13,6 +13,7 @@ from splitwire_common.heads import Postprocessor
 from splitwire_common.limits import DEFAULT_MAX_MESSAGE_BYTES
 from splitwire_common.runtimes.base import RuntimeOptions
 from splitwire_common.stage import RuntimeStage, Stage
+from splitwire_common.tensors import Tensors
 from splitwire_common.wire import inference_pb2 as pb
 from splitwire_common.wire import messages
 
@@ -80,15 +81,26 @@ class ServedModel:
         if len(parts) != len(frame.parts):
             raise TensorError("the frame holds several tensors of one name")
 
-        crossing = await self._decode.run(lambda: self._codecs[frame.route].decode(parts), timings_ms)
-        outputs = await self._bottoms[route.cut].infer(crossing, timings_ms)
-        postprocess = self._postprocess
-        if postprocess and not frame.raw:
-            found = await self._head.run(lambda: postprocess(outputs, min_score, nms_iou), timings_ms)
-            return pb.Result(detections=messages.detections_to_wire(found))
-        size = sum(array.nbytes + len(name.encode()) + _ENVELOPE_BYTES for name, array in outputs.items())
-        if size > DEFAULT_MAX_MESSAGE_BYTES:
-            raise FrameTooLargeError(
-                f"the raw outputs take {size:,} bytes; the limit on a reply is {DEFAULT_MAX_MESSAGE_BYTES:,}"
+        def reply(outputs: Tensors) -> pb.Result:
+            if self._postprocess is None or frame.raw:
+                return _raw_result(outputs)
+            return pb.Result(
+                detections=messages.detections_to_wire(self._postprocess(outputs, min_score, nms_iou))
             )
-        return await self._head.run(lambda: pb.Result(tensors=messages.tensors_to_wire(outputs)), timings_ms)
+
+        result: pb.Result = await self._bottoms[route.cut].process(
+            parts,
+            timings_ms,
+            before=[(self._decode, self._codecs[frame.route].decode)],
+            after=[(self._head, reply)],
+        )
+        return result
+
+
+def _raw_result(outputs: Tensors) -> pb.Result:
+    size = sum(array.nbytes + len(name.encode()) + _ENVELOPE_BYTES for name, array in outputs.items())
+    if size > DEFAULT_MAX_MESSAGE_BYTES:
+        raise FrameTooLargeError(
+            f"the raw outputs take {size:,} bytes; the limit on a reply is {DEFAULT_MAX_MESSAGE_BYTES:,}"
+        )
+    return pb.Result(tensors=messages.tensors_to_wire(outputs))

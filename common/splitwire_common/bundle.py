@@ -21,7 +21,7 @@ class Bundle:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
-        self.name = self.path.stem
+        self.name = self.path.stem.encode(errors="replace").decode()
         try:
             self._archive = zipfile.ZipFile(self.path)
         except (FileNotFoundError, IsADirectoryError, PermissionError) as error:

@@ -59,7 +59,7 @@ class Detections:
         return len(self.scores)
 
     def __getitem__(self, index: "int | slice | Sequence[int] | Sequence[bool] | Array") -> "Detections":
-        selector: Any = index if isinstance(index, slice) or np.size(index) else slice(0)
+        selector: Any = index
         rows = np.atleast_1d(np.arange(len(self))[selector])
         return dataclasses.replace(
             self, class_ids=self.class_ids[rows], scores=self.scores[rows], boxes=self.boxes[rows]

@@ -5,7 +5,7 @@ import os
 from typing import BinaryIO, Literal, TypeAlias
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from splitwire_common.errors import ImageError, UsageError
 from splitwire_common.limits import MAX_IMAGE_PIXELS
@@ -16,6 +16,16 @@ ChannelOrder: TypeAlias = Literal["rgb", "bgr"]
 
 # Pillow knows more, but some of those run outside programs, and none comes from a camera.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF", "GIF", "PPM", "JPEG2000")
+# By EXIF orientation.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def load_rgb(image: ImageLike, channel_order: ChannelOrder = "rgb") -> Array:
@@ -74,9 +84,22 @@ def _decode(source: Image.Image | BinaryIO, what: str) -> Array:
 
 
 def _upright(picture: Image.Image) -> Image.Image:
-    # exif_transpose copies even an upright picture.
-    is_turned = picture.getexif().get(ExifTags.Base.Orientation, 1) != 1
-    return ImageOps.exif_transpose(picture) if is_turned else picture
+    # Not ImageOps.exif_transpose: it writes the metadata anew, and fails on any sloppy entry in it.
+    try:
+        turn = _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # Viewers show a photo with unreadable metadata as it is stored.
+        turn = None
+    return picture if turn is None else picture.transpose(turn)
+
+
+def _through_ink_profile(picture: Image.Image) -> Image.Image:
+    from PIL import ImageCms
+
+    try:
+        inks = ImageCms.ImageCmsProfile(io.BytesIO(picture.info["icc_profile"]))
+        return ImageCms.buildTransform(inks, ImageCms.createProfile("sRGB"), "CMYK", "RGB").apply(picture)
+    except (OSError, ImageCms.PyCMSError):
+        return picture  # A broken profile, or one for RGB, says nothing about the inks.
 
 
 def _to_rgb(picture: Image.Image, what: str) -> Array:
@@ -89,12 +112,7 @@ def _to_rgb(picture: Image.Image, what: str) -> Array:
     if picture.mode == "F":
         raise ImageError(f"{what} holds floating-point values; save it with 8 or 16 bits a channel")
     if picture.mode == "CMYK" and picture.info.get("icc_profile"):
-        from PIL import ImageCms
-
-        inks = ImageCms.ImageCmsProfile(io.BytesIO(picture.info["icc_profile"]))
-        if inks.profile.xcolor_space.strip() == "CMYK":
-            transform = ImageCms.buildTransform(inks, ImageCms.createProfile("sRGB"), "CMYK", "RGB")
-            picture = transform.apply(picture)
+        picture = _through_ink_profile(picture)
     if picture.has_transparency_data:
         return _from_array(np.asarray(picture.convert("RGBA")), "rgb")
     return np.asarray(picture if picture.mode == "RGB" else picture.convert("RGB"))

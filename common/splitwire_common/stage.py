@@ -1,10 +1,10 @@
-"""A stage of the pipeline: one thread that does blocking work for an event loop."""
+"""The threads that do a frame's blocking work for an event loop."""
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from splitwire_common.runtimes.base import Runtime
 from splitwire_common.tensors import Array, Tensors
@@ -13,27 +13,22 @@ T = TypeVar("T")
 
 
 class Stage:
-    """Works in the order of arrival. Each stage has its own thread, so successive frames overlap."""
+    """One thread, which works in the order of arrival."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self._executor = ThreadPoolExecutor(1, f"splitwire-{name}")
 
-    async def run(self, work: Callable[[], T], timings_ms: dict[str, float] | None = None) -> T:
-        """Records the work's duration, without its wait for the thread, under the stage's name."""
-
-        def timed() -> T:
-            start = time.perf_counter()
-            result = work()
-            if timings_ms is not None:
-                timings_ms[self.name] = (time.perf_counter() - start) * 1000
-            return result
-
-        return await asyncio.get_running_loop().run_in_executor(self._executor, timed)
+    async def run(self, work: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._executor, work, *arguments)
 
     def close(self) -> None:
         """Lets the thread end once its queued work is done."""
         self._executor.shutdown(wait=False)
+
+
+# A stage, and the work that it does on the result of the step before.
+Step: TypeAlias = tuple[Stage, Callable[[Any], Any]]
 
 
 class RuntimeStage(Stage):
@@ -42,6 +37,7 @@ class RuntimeStage(Stage):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self._runtime: Runtime | None = None
+        self._frames_under_way = 0
 
     async def open(self, open_runtime: Callable[[], Runtime]) -> None:
         def open_and_warm_up() -> None:
@@ -50,11 +46,42 @@ class RuntimeStage(Stage):
 
         await self.run(open_and_warm_up)
 
-    async def infer(self, inputs: Tensors, timings_ms: dict[str, float]) -> dict[str, Array]:
-        runtime = self._runtime
-        assert runtime is not None, "the stage is opened before it gets frames"
-        return await self.run(lambda: runtime.run(inputs), timings_ms)
+    async def process(
+        self,
+        value: Any,
+        timings_ms: dict[str, float],
+        *,
+        before: Sequence[Step] = (),
+        after: Sequence[Step] = (),
+    ) -> Any:
+        """Takes a frame through the steps `before`, the runtime, and the steps `after`, and times each.
+
+        Each step runs on its own stage, so that successive frames overlap. A frame that is alone has nothing
+        to overlap with, and stays on this thread: waking another costs as much as a small step does.
+        """
+
+        def work_through(steps: Sequence[Step], result: Any) -> Any:
+            for stage, work in steps:
+                start = time.perf_counter()
+                result = work(result)
+                timings_ms[stage.name] = (time.perf_counter() - start) * 1000
+            return result
+
+        steps = [*before, (self, self._infer), *after]
+        self._frames_under_way += 1
+        try:
+            if self._frames_under_way == 1:
+                return await self.run(work_through, steps, value)
+            for step in steps:
+                value = await step[0].run(work_through, [step], value)
+            return value
+        finally:
+            self._frames_under_way -= 1
 
     def close(self) -> None:
         self._executor.submit(lambda: self._runtime.close() if self._runtime else None)
         super().close()
+
+    def _infer(self, inputs: Tensors) -> dict[str, Array]:
+        assert self._runtime is not None, "the stage is opened before it gets frames"
+        return self._runtime.run(inputs)

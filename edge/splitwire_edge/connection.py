@@ -36,12 +36,15 @@ class ConnectionConfig:
     runtime_options: RuntimeOptions
     timeout_s: float
     connect_timeout_s: float
+    window: int
     cache_dir: Path
     keepalive: Keepalive = KEEPALIVE
     progress: Progress = no_progress
 
     def __post_init__(self) -> None:
         split_address(self.address)
+        if self.window < 1:
+            raise UsageError(f"window must be at least 1, not {self.window}")
         if self.runtime not in EDGE_RUNTIMES:
             raise UsageError(f"the edge runtime is one of {', '.join(EDGE_RUNTIMES)}, not {self.runtime!r}")
         for name, seconds in (("timeout_s", self.timeout_s), ("connect_timeout_s", self.connect_timeout_s)):
@@ -131,7 +134,7 @@ class Connection:
             hello = pb.Hello(digest=version.digest, model_name=version.name)
             uplink = Uplink(stub, config.address, hello, config.timeout_s)
             on_failure.push_async_callback(uplink.close)
-            pipeline = Pipeline(version, route_index, uplink)
+            pipeline = Pipeline(version, route_index, uplink, config.window)
             on_failure.push_async_callback(pipeline.close)
             await pipeline.open(store, config.runtime, config.runtime_options)
             await uplink.wait_until_open(config.connect_timeout_s)

@@ -1,6 +1,6 @@
 """The way of a frame on the edge: prepare, top net, encode, uplink."""
 
-import dataclasses
+import asyncio
 import logging
 import time
 from dataclasses import dataclass, field
@@ -36,9 +36,11 @@ class PreparedFrame:
 class Pipeline:
     """One route of one bundle. Concurrent calls overlap, since each stage has its own thread."""
 
-    def __init__(self, version: ModelVersion, route_index: int, uplink: Uplink) -> None:
+    def __init__(self, version: ModelVersion, route_index: int, uplink: Uplink, window: int) -> None:
         self.version, self.uplink = version, uplink
         self._route_index = route_index
+        # Frames beyond it wait here, before they cost memory and before their time-out starts.
+        self._window = asyncio.Semaphore(window)
         self._route = version.manifest.routes[route_index]
         self._codec = Codec(version.manifest, self._route)
         self._top, self._encode = RuntimeStage("top"), Stage("encode")
@@ -74,20 +76,21 @@ class Pipeline:
         result, wire_bytes = await self._send(
             frame, pb.Frame(min_score=min_score, nms_iou=nms_iou), "detections"
         )
-        found = messages.detections_from_wire(result.detections)
-        boxes = frame.placement.to_source(found.boxes)
+        class_ids, scores, boxes = messages.detections_from_wire(result.detections)
+        boxes = frame.placement.to_source(boxes)
         # A box that lay wholly in the padding has no area left.
         visible = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-        return dataclasses.replace(
-            found,
-            boxes=boxes,
+        return Detections(
+            class_ids=class_ids[visible],
+            scores=scores[visible],
+            boxes=boxes[visible],
             class_names=spec.labels,
             width=frame.placement.source_width,
             height=frame.placement.source_height,
             route=self._route.name,
             wire_bytes=wire_bytes,
             timings_ms=frame.timings_ms | {"total": (time.perf_counter() - frame.started_at) * 1000},
-        )[visible]
+        )
 
     async def infer(self, frame: PreparedFrame) -> dict[str, Array]:
         result, _ = await self._send(frame, pb.Frame(raw=True), "tensors")
@@ -100,13 +103,19 @@ class Pipeline:
 
     async def _send(self, frame: PreparedFrame, message: pb.Frame, outcome: str) -> tuple[pb.Result, int]:
         timings_ms = frame.timings_ms
-        self.uplink.check()
-        outputs = await self._top.infer({self._route.top.inputs[0].name: frame.pixels}, timings_ms)
-        self.uplink.check()
-        parts = await self._encode.run(lambda: self._codec.encode(outputs), timings_ms)
-        message.route = self._route_index
-        message.parts.extend(pb.Part(name=name, data=data) for name, data in parts.items())
-        reply = await self.uplink.send(message)
+        async with self._window:
+            self.uplink.check()
+            pixels = {self._route.top.inputs[0].name: frame.pixels}
+            try:
+                parts = await self._top.process(
+                    pixels, timings_ms, after=[(self._encode, self._codec.encode)]
+                )
+            except RuntimeError:
+                self.uplink.check()  # Closing has ended the stages' threads.
+                raise
+            message.route = self._route_index
+            message.parts.extend(pb.Part(name=name, data=data) for name, data in parts.items())
+            reply = await self.uplink.send(message)
         if reply.result.HasField("error"):
             raise messages.error_from_wire(reply.result.error)
         if reply.result.WhichOneof("outcome") != outcome:

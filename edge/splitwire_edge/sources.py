@@ -5,12 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from splitwire_common.errors import ImageError
-from splitwire_common.images import check_pixel_count, looks_like_image
-from splitwire_common.limits import MAX_IMAGE_PIXELS
+from splitwire_common.images import looks_like_image
 from splitwire_common.tensors import Array
+from splitwire_edge.video import decode_video, looks_like_video
 
 logger = logging.getLogger(__name__)
 
@@ -18,10 +16,8 @@ _IMAGE_SUFFIXES = (
     ".avif .bmp .gif .heic .heif .jfif .jp2 .jpe .jpeg .jpg .pgm .png .ppm .tif .tiff .webp".split()
 )
 _VIDEO_SUFFIXES = (
-    ".3gp .avi .flv .h264 .h265 .hevc .m4v .mjpeg .mkv .mov .mp4 .mpeg .mpg .mts .ts .webm .wmv".split()
+    ".3gp .avi .flv .h264 .h265 .hevc .m4v .mjpeg .mjpg .mkv .mov .mp4 .mpeg .mpg .mts .ts .webm .wmv".split()
 )
-# Demuxers of real videos. Others would open further files or addresses, or render text files.
-_VIDEO_FORMATS = "asf,avi,flv,h264,hevc,ivf,matroska,mjpeg,mov,mpeg,mpegts,mpegvideo,nut,ogg,yuv4mpegpipe"
 
 
 @dataclass(frozen=True)
@@ -40,7 +36,7 @@ def list_files(sources: Iterable[str]) -> list[str | SourceFrame]:
     entries: list[str | SourceFrame] = []
     for source in sources:
         try:
-            entries += _list_folder(source) if Path(source).is_dir() else [source]
+            entries += _list_folder(source) if source and Path(source).is_dir() else [source]
         except OSError as error:
             entries.append(SourceFrame(source, None, ImageError(f"cannot read {source}: {error.strerror}")))
     return entries
@@ -76,39 +72,18 @@ def _is_media(path: Path) -> bool:
 
 def _is_video(path: Path) -> bool:
     suffix = path.suffix.lower()
-    if suffix in _IMAGE_SUFFIXES or not path.is_file():
+    if not path.is_file():
         return False
-    # A Motion-JPEG file starts as a JPEG does.
-    return suffix == ".mjpeg" or not looks_like_image(path)
+    if looks_like_image(path):
+        return suffix in (".mjpeg", ".mjpg")  # Motion JPEG starts as a JPEG does.
+    return suffix not in _IMAGE_SUFFIXES or looks_like_video(path)
 
 
 def _read_video(source: str) -> Iterator[SourceFrame]:
-    import av
-
     index = 0
-    options = {"format_whitelist": _VIDEO_FORMATS, "max_pixels": str(MAX_IMAGE_PIXELS)}
     try:
-        # Through a file object, so that FFmpeg does not read a name such as "a:b.mp4" as an address.
-        with (
-            Path(source).open("rb") as file,
-            av.open(file, "r", options=options, metadata_errors="ignore") as video,
-        ):
-            if not video.streams.video:
-                raise ImageError(f"{source} has no video track")
-            track = video.streams.video[0]
-            check_pixel_count(max(track.width, 1), max(track.height, 1), source)
-            track.codec_context.options["max_pixels"] = options["max_pixels"]
-            for packet in video.demux(track):
-                if packet.is_corrupt:
-                    raise ImageError(f"{source} is cut short or damaged at frame {index}")
-                for frame in packet.decode():
-                    upright = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
-                    yield SourceFrame(source, index, upright, track.frames)
-                    index += 1
-            if index == 0:
-                raise ImageError(f"{source} holds no frames")
+        for rgb, count in decode_video(source):
+            yield SourceFrame(source, index, rgb, count)
+            index += 1
     except ImageError as error:
         yield SourceFrame(source, index or None, error)
-    except (av.FFmpegError, OSError) as error:
-        problem = f"is damaged at frame {index}" if index else "cannot be read as an image or a video"
-        yield SourceFrame(source, index or None, ImageError(f"{source} {problem}: {error.strerror}"))

@@ -60,14 +60,12 @@ class BaseClient:
             edge_runtime: "auto" or "onnxruntime".
             threads: The top net's compute threads. By default one for each core.
             timeout_s: How long an encoded frame may wait for its answer, reconnects included.
-            connect_timeout_s: How long to keep trying for the first connection.
-            window: How many frames `stream` has under way at once.
+            connect_timeout_s: How long a server that refuses connections is tried at the start.
+            window: How many frames are under way at once. Further calls wait their turn.
             bundle: A local copy of the bundle. Then nothing is downloaded, and the server must have the same.
             cache_dir: Where the downloaded top net is kept.
             progress: Called during that download with the task, the bytes done and their total.
         """
-        if window < 1:
-            raise UsageError(f"window must be at least 1, not {window}")
         self._window = window
         self._connection = Connection(
             ConnectionConfig(
@@ -80,6 +78,7 @@ class BaseClient:
                 runtime_options=RuntimeOptions(threads=threads),
                 timeout_s=timeout_s,
                 connect_timeout_s=connect_timeout_s,
+                window=window,
                 cache_dir=default_cache_dir() if cache_dir is None else Path(cache_dir),
                 progress=progress or no_progress,
             )

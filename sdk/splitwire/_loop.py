@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from splitwire_common.errors import ForkError
+from splitwire_common.event_loop import new_event_loop
 
 T = TypeVar("T")
 
@@ -37,6 +38,6 @@ def submit(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
     global _loop, _owner_pid
     with _lock:
         if _loop is None:
-            _loop, _owner_pid = asyncio.new_event_loop(), os.getpid()
+            _loop, _owner_pid = new_event_loop(), os.getpid()
             threading.Thread(target=_loop.run_forever, name="splitwire-loop", daemon=True).start()
     return asyncio.run_coroutine_threadsafe(coroutine, _loop)

@@ -45,7 +45,6 @@ def check_halves(prepared: PreparedModel, top: Net, bottom: Net, store: FileStor
     whole_input = scale_pixels(pixels, prepared.spec.input).astype(prepared.original_input.dtype, copy=False)
     reference = prepared.original.clone()
     reference.ir_version = min(reference.ir_version, prepared.model.ir_version)
-    ir.external_data.load_to_model(reference)
     whole_bytes = ir.to_proto(reference).SerializeToString()
     expected = _run_plainly("the whole model", whole_bytes, {prepared.original_input.name: whole_input})
     del whole_bytes
@@ -54,7 +53,7 @@ def check_halves(prepared: PreparedModel, top: Net, bottom: Net, store: FileStor
         for name, array in crossing.items():
             check_finite(name, array)
     except FrameError as error:
-        raise ModelError(f"on a test picture, {error}") from error
+        raise ModelError(f"on a test picture, {error}. If it is a mask, cut elsewhere.") from error
     actual = _run_plainly("the bottom net", _assemble(bottom, store), crossing)
     if problem := difference(expected, actual, _SAME_KERNELS):
         raise ModelError(f"the halves do not equal the whole model, so no bundle was written: {problem}")

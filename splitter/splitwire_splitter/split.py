@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from splitwire_cloud.mxnet_runtime import MxnetRuntime
-from splitwire_common.bundle import write_bundle
+from splitwire_common.bundle import is_bundle, write_bundle
 from splitwire_common.errors import FrameError, RuntimeUnavailableError, UsageError
 from splitwire_common.files import MemoryStore
 from splitwire_common.manifest import Manifest, Route, StoredCut
@@ -40,7 +40,7 @@ def split_model(
     """Cuts at `cut_names`, or chooses the cut if there are none. Writes only if all checks pass."""
     if not 0 < max_edge_share <= 1:
         raise UsageError(f"the edge's share must be above 0 and up to 1, not {max_edge_share}")
-    _check_output(source, output)
+    _check_output(output)
     progress("Reading the model", 0, _STEPS)
     prepared = prepare(source)
     _require_spec(prepared)
@@ -116,9 +116,8 @@ def _require_spec(prepared: PreparedModel) -> None:
         )
 
 
-def _check_output(source: ModelSource, output: Path) -> None:
+def _check_output(output: Path) -> None:
     if output.is_dir():
         raise UsageError(f"{output} is a folder; a bundle is one file, such as {output / 'model.splitwire'}")
-    for path in (Path(source.model), source.weights, source.spec, source.labels):
-        if path and path.exists() and output.exists() and output.samefile(path):
-            raise UsageError(f"the bundle would overwrite its own source, {path}; choose another output")
+    if output.exists() and not is_bundle(output) and not (output.is_file() and output.stat().st_size == 0):
+        raise UsageError(f"{output} exists and is not a bundle, so it is not replaced; choose another output")

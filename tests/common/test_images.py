@@ -78,6 +78,18 @@ def test_sixteen_bit_colour_gives_the_clean_photo():
     np.testing.assert_array_equal(load_rgb(content), PHOTO)
 
 
+def test_sloppy_metadata_does_not_cost_the_photo():
+    # Orientation 6, and a resolution that is text where a fraction belongs.
+    entries = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    sloppy = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + entries + bytes(4)
+    for content in (
+        encoded(Image.fromarray(STORED[6]), exif=sloppy),
+        encoded(Image.fromarray(PHOTO), exif=b"Exif\0\0 not a TIFF header"),
+        encoded(Image.fromarray(PHOTO).convert("CMYK"), "TIFF", icc_profile=b"junk"),
+    ):
+        np.testing.assert_array_equal(load_rgb(content), PHOTO)
+
+
 def test_cmyk_jpeg_is_not_inverted():
     red = Image.new("RGB", (16, 16), (200, 30, 40)).convert("CMYK")
     np.testing.assert_allclose(load_rgb(encoded(red, "JPEG", quality=95))[8, 8], (200, 30, 40), atol=3)

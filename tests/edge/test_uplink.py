@@ -96,7 +96,11 @@ def test_a_late_answer_is_not_taken_for_the_next_frames(squares_server):
 
 
 def test_no_more_frames_are_sent_than_the_servers_window(squares):
-    with server(squares, window=2) as address, Relay(address) as relay, Client(relay.address) as client:
+    with (
+        server(squares, window=2) as address,
+        Relay(address) as relay,
+        Client(relay.address, window=6) as client,
+    ):
         uplink = client._connection.ready_pipeline.uplink
         relay.flowing.clear()
         with ThreadPoolExecutor(6) as pool:

@@ -81,7 +81,9 @@ def test_a_folder_gives_one_line_an_image_in_order_and_a_corrupt_one_fails_alone
     assert {"top", "encode", "network", "decode", "bottom", "head", "total"} <= set(good[0]["timings_ms"])
 
 
-@pytest.mark.parametrize(("name", "rotation"), [("clip.avi", 0), ("a:b.MP4", 0), ("phone.mov", 90)])
+@pytest.mark.parametrize(
+    ("name", "rotation"), [("clip.avi", 0), ("a:b.MP4", 0), ("phone.mov", 90), ("a.mkv", 0), ("a.ts", 0)]
+)
 def test_a_video_gives_numbered_upright_frames(name, rotation, detect, tmp_path, monkeypatch):
     save_video(tmp_path / name, 12, rotation)
     monkeypatch.chdir(tmp_path)
@@ -90,8 +92,18 @@ def test_a_video_gives_numbered_upright_frames(name, rotation, detect, tmp_path,
     assert [(row["frame"], row["boxes"]) for row in rows] == [(n, [cell_box(n, 16)]) for n in range(12)]
 
 
-def test_a_video_that_is_cut_short_keeps_its_frames_and_ends_in_an_error(detect, tmp_path):
-    path = save_video(tmp_path / "clip.avi", 60)
+def test_motion_jpeg_and_a_misnamed_video_give_all_their_frames(detect, tmp_path):
+    with (tmp_path / "camera.mjpg").open("wb") as file:
+        for number in range(9):
+            Image.fromarray(scene(red=number, cell=16)).save(file, "JPEG", quality=95)
+    misnamed = save_video(tmp_path / "clip.mp4", 9).rename(tmp_path / "clip.jpg")
+    status, rows = detect(tmp_path / "camera.mjpg", misnamed)
+    assert (status, [row["frame"] for row in rows]) == (0, [*range(9)] * 2)
+
+
+@pytest.mark.parametrize("name", ["clip.avi", "clip.mkv"])
+def test_a_video_that_is_cut_short_keeps_its_frames_and_ends_in_an_error(name, detect, tmp_path):
+    path = save_video(tmp_path / name, 60)
     content = path.read_bytes()
     path.write_bytes(content[: len(content) * 3 // 4])
     status, (*good, last) = detect(path)
@@ -118,13 +130,17 @@ def test_what_is_no_picture_at_all_fails_in_its_turn(detect, tmp_path):
     assert [(row["source"], "error" in row) for row in rows] == [(str(s), s.name != "a.png") for s in sources]
 
 
-def test_drawings_replace_neither_sources_nor_each_other(detect, tmp_path):
+def test_drawings_replace_only_earlier_drawings(detect, tmp_path):
     originals = {
         path: path.read_bytes() for path in (save_scene(tmp_path / n, 10) for n in ("a.jpg", "a.png"))
     }
-    assert detect(*originals, "--draw", tmp_path)[0] == 0
+    (tmp_path / "a-2.jpg").write_bytes(b"a bystander")
+    for _ in range(2):
+        assert detect(*originals, "--draw", tmp_path)[0] == 0
     assert {path: path.read_bytes() for path in originals} == originals
-    for name in ("a-2.jpg", "a-3.jpg"):
+    assert (tmp_path / "a-2.jpg").read_bytes() == b"a bystander"
+    assert len(list(tmp_path.glob("*.jpg"))) == 4
+    for name in ("a-3.jpg", "a-4.jpg"):
         _, green, _ = Image.open(tmp_path / name).getpixel((40, 47))
         assert green > 150
 
@@ -157,6 +173,7 @@ def test_inspect_lists_cuts_and_describes_bundles(cli, squares):
         ("split {onnx} --spec {toml} --cut colors -o {tmp}/out", 1, "did you mean 'colours'"),
         ("split {onnx} --spec {toml} -o {tmp}", 2, "is a folder"),
         ("split {tmp}/absent.onnx --preset yolox -o {tmp}/out", 1, "no model file"),
+        ("inspect " + "x" * 300, 1, "name too long"),
         ("inspect {tmp}/half", 1, "cut short or damaged"),
         ("serve {tmp}/half", 1, "cut short or damaged"),
         ("serve {tmp}/absent", 1, "No such file"),

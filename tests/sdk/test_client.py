@@ -1,9 +1,11 @@
 import asyncio
+import collections
 import io
 import itertools
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -156,23 +158,41 @@ def test_an_endless_source_is_read_only_a_window_ahead_and_can_be_left(client):
 
 def test_the_stages_of_successive_frames_overlap(client, monkeypatch):
     """At one moment frame 0 is in the bottom net, 1 in the decoder, 2 in the encoder, 3 in the top net."""
-    meeting = threading.Barrier(4, timeout=30)
+    meeting, all_started = threading.Barrier(4, timeout=30), threading.Event()
+    calls = collections.defaultdict(itertools.count)
 
-    def meet_at_call(owner, method, numbers):
-        real, counters = getattr(owner, method), {}
+    def hold(owner, method, stage_of):
+        real = getattr(owner, method)
 
         def waiting(self, tensors):
-            stage = threading.current_thread().name.split("-")[1].split("_")[0]
-            if next(counters.setdefault(stage, itertools.count())) == numbers[stage]:
+            stage = stage_of(tensors)
+            all_started.wait(30)
+            if next(calls[stage]) == ["bottom", "decode", "encode", "top"].index(stage):
                 meeting.wait()
             return real(self, tensors)
 
         monkeypatch.setattr(owner, method, waiting)
 
-    meet_at_call(Runtime, "run", {"bottom": 0, "top": 3})
-    meet_at_call(Codec, "decode", {"decode": 1})
-    meet_at_call(Codec, "encode", {"encode": 2})
-    assert [len(found) for found in client.stream(scene(red=number) for number in range(4))] == [1] * 4
+    hold(Runtime, "run", lambda tensors: "top" if "pixels" in tensors else "bottom")
+    hold(Codec, "decode", lambda _: "decode")
+    hold(Codec, "encode", lambda _: "encode")
+    top = client._connection.ready_pipeline._top
+    with ThreadPoolExecutor(1) as pool:
+        results = pool.submit(list, client.stream(scene(red=number) for number in range(4)))
+        wait_until(lambda: top._frames_under_way == 4)
+        all_started.set()
+        assert [len(found) for found in results.result()] == [1] * 4
+
+
+def test_calls_that_wait_for_the_window_do_not_time_out(squares_server, monkeypatch):
+    real = Codec.decode
+    monkeypatch.setattr(Codec, "decode", lambda *arguments: time.sleep(0.05) or real(*arguments))
+
+    async def main():
+        async with AsyncClient(squares_server, window=1, timeout_s=2) as client:
+            return await asyncio.gather(*(client.detect(scene()) for _ in range(50)))
+
+    assert len(asyncio.run(main())) == 50
 
 
 @pytest.mark.parametrize("runtime", ["mxnet", "onnxruntime"])

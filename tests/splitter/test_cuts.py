@@ -75,6 +75,12 @@ MODELS = {
             picked = GatherElements <axis = 1> (b, best)  y = Expand(picked, shape) }}""",
         {"w1": FIRST, "w2": MIX},
     ),
+    "shapes that ONNX cannot tell": (
+        f"""{HEADER} {{ a = Conv(x, w1)  g = com.microsoft.Gelu(a)
+            p = MaxPool <kernel_shape = [3, 3], strides = [3, 3], pads = [1, 1, 1, 1], ceil_mode = 1> (g)
+            q = Conv(p, w2)  y = Neg(q) }}""",
+        {"w1": FIRST, "w2": MIX},
+    ),
     "sizes that depend on the data": (
         "g (float[1,3,8,8] x) => (int64[] y) { a = Conv(x, w1)  b = Relu(a)  at = NonZero(b)  y = Neg(at) }",
         {"w1": FIRST},
@@ -126,6 +132,23 @@ def test_every_listed_cut_equals_the_whole_model(name, save):
             assert list(actual) == list(expected)
             for output in expected:
                 np.testing.assert_allclose(actual[output], expected[output], atol=1e-5)
+
+
+def test_a_runtimes_own_operator_hides_no_later_cut(save):
+    cut = finder(save("shapes that ONNX cannot tell")).at(["q"])
+    assert (cut.crossing[0].shape, cut.edge_macs) == ((1, 4, 3, 3), 256 * 3 + 36 * 4)
+
+
+def test_unsorted_nodes_and_external_weights(save):
+    model = onnx.load(path := save("if"))
+    expected = run_whole(path, PIXELS)["y"]
+    model.graph.node.sort(key=lambda node: node.op_type != "If")
+    onnx.save(model, path, save_as_external_data=True, size_threshold=0, location="weights")
+    bundle = split_raw(path, "b")
+    (path.parent / "weights").unlink()
+    np.testing.assert_allclose(run_halves(bundle, PIXELS)["y"], expected, atol=1e-5)
+    with pytest.raises(ModelError, match=r"cannot read the weight 'w1'.*weights"):
+        split_raw(path, "b")
 
 
 def test_a_skip_connection_crosses_and_counts(save):
@@ -249,6 +272,9 @@ def test_the_top_net_scales_each_channel_in_the_models_own_order(layout, tmp_pat
         ("float[1,3,8,8] x", "", {"input_size": 16}, SpecError, "fixed at 8x8"),
         ("float[1,8,8,3] x", "", {}, SpecError, "does not hold RGB pictures in NCHW"),
         ("uint8[1,3,8,8] x", "", {}, SpecError, "takes bare pixels"),
+        ("float[1,3,8,8] x", "b = Neg(y)", {}, ModelError, "has a cycle"),
+        ("float[1,3,8,8] x", "b = Shape()", {}, ModelError, "cannot take 0 inputs"),
+        ("int8[1,3,8,8] x", "", {"spec": "input.divisor = 1"}, ModelError, "cannot hold 0 to 255"),
         ("float[4,3,8,8] x", "", {}, ModelError, "fixed batch of 4"),
         ("float[1,9] x", "", {}, ModelError, "four axes"),
         ("float[1,3,8,8] x, float[2] size", "", {}, ModelError, "has 2: 'x', 'size'"),
@@ -273,5 +299,5 @@ def test_a_damaged_model_file_is_refused(save, tmp_path):
 
 
 def test_the_bundle_never_replaces_its_model(save):
-    with pytest.raises(UsageError, match="overwrite its own source"):
+    with pytest.raises(UsageError, match="is not a bundle, so it is not replaced"):
         splitwire.split(save("skip"), save("skip"), preset="yolox")

@@ -17,7 +17,9 @@ class Int8Coder:
         if not tensor.is_float or axis >= len(shape):
             raise BundleError(f"the bundle asks to quantise tensor {tensor} along axis {axis}")
         self._tensor, self._names = tensor, quantisation
-        self._channels = shape[axis]
+        self._channels, self._shape = shape[axis], shape
+        self._header_bytes = 2 * self._channels * _FLOAT.itemsize
+        self._unpacked_bytes = self._header_bytes + tensor.size
         self._per_channel = [size if index == axis else 1 for index, size in enumerate(shape)]
         self.top_outputs = [
             TensorSpec(name=quantisation.codes, dtype="uint8", shape=shape),
@@ -32,15 +34,19 @@ class Int8Coder:
         return pack(ranges[:2].astype(_FLOAT).tobytes(), codes.data)
 
     def decode(self, data: bytes) -> Array:
-        header_bytes = 2 * self._channels * _FLOAT.itemsize
-        size = header_bytes + self._tensor.size
+        size = self._unpacked_bytes
         content = unpack(data, f"tensor {self._tensor.name!r}", min_bytes=size, max_bytes=size)
         lowest, step = np.frombuffer(content, _FLOAT, 2 * self._channels).reshape(2, *self._per_channel)
-        codes = np.frombuffer(content, np.uint8, offset=header_bytes).reshape(self._tensor.static_shape)
+        values = (
+            np.frombuffer(content, np.uint8, offset=self._header_bytes)
+            .reshape(self._shape)
+            .astype(np.float32)
+        )
         with np.errstate(over="ignore", invalid="ignore"):
-            values = codes.astype(np.float32)
-            values *= step
-            values += lowest
-            array: Array = values.astype(self._tensor.dtype, copy=False)
-        check_finite(self._tensor.name, array)
+            # All values lie between a channel's two ends, so those are the only ones to check.
+            ends = np.stack([lowest, lowest + step * np.float32(HIGHEST_CODE)]).astype(self._tensor.dtype)
+        check_finite(self._tensor.name, ends)
+        values *= step
+        values += lowest
+        array: Array = values.astype(self._tensor.dtype, copy=False)
         return array

@@ -6,15 +6,15 @@ import zstandard
 
 from splitwire_common.errors import TensorError
 
-# Activations have few repeats, so higher levels cost time and save next to nothing.
-_LEVEL = 1
+# Activations have few repeats, so a wider search for them costs time and saves nothing.
+_SETTINGS = zstandard.ZstdCompressionParameters.from_level(1, hash_log=8, min_match=7, write_checksum=1)
 
 
 class _Contexts(threading.local):
     """Contexts are costly to make and not thread-safe."""
 
     def __init__(self) -> None:
-        self.compressor = zstandard.ZstdCompressor(level=_LEVEL, write_checksum=True)
+        self.compressor = zstandard.ZstdCompressor(compression_params=_SETTINGS)
         self.decompressor = zstandard.ZstdDecompressor()
 
 

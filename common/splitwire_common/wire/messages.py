@@ -35,12 +35,13 @@ def detections_to_wire(found: Detections) -> pb.Detections:
     )
 
 
-def detections_from_wire(message: pb.Detections) -> Detections:
-    try:
-        boxes = np.array(message.boxes_xyxy, np.float32).reshape(-1, 4)
-        return Detections(class_ids=np.array(message.class_ids), scores=np.array(message.scores), boxes=boxes)
-    except ValueError as error:
-        raise errors.ServerError(f"the server sent malformed detections: {error}") from error
+def detections_from_wire(message: pb.Detections) -> tuple[Array, Array, Array]:
+    """Class IDs, scores and boxes."""
+    count = len(message.scores)
+    if (len(message.class_ids), len(message.boxes_xyxy)) != (count, 4 * count):
+        raise errors.ServerError("the server sent unequal numbers of class IDs, scores and boxes")
+    boxes = np.array(message.boxes_xyxy[:], np.float32).reshape(count, 4)
+    return np.array(message.class_ids[:], np.int64), np.array(message.scores[:], np.float32), boxes
 
 
 def tensors_to_wire(tensors: Tensors) -> pb.RawTensors:

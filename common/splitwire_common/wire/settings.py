@@ -26,7 +26,7 @@ KEEPALIVE = Keepalive()
 
 
 def split_address(address: str) -> tuple[str, int]:
-    match = re.fullmatch(r"(\[[0-9A-Fa-f:.]+(?:%[\w.-]+)?\]|[\w.-]+):([0-9]{1,5})", address)
+    match = re.fullmatch(r"(\[[0-9A-Fa-f:.]+(?:%[\w.-]+)?\]|[\w.-]+):([0-9]{1,5})", str(address))
     if not match or int(match[2]) > 65535:
         raise UsageError(
             f"an address is HOST:PORT, such as {DEFAULT_ADDRESS} or [::1]:50051, not {address!r}"

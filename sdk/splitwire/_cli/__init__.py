@@ -50,8 +50,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return _INTERRUPTED
-    except BrokenPipeError:
-        # The reader has left, as `head` does. Python would fail again when it flushes at exit.
+    except OSError as error:
+        # A reader that leaves early, as `head` does, needs no message.
+        if not isinstance(error, BrokenPipeError):
+            print_error(f"{error.filename or 'input or output'}: {error.strerror or error}")
+        # If it was stdout that failed, Python would fail again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     return status

@@ -25,6 +25,12 @@ def positive_integer(text: str) -> int:
     return int(text)
 
 
+def seconds(text: str) -> float:
+    if not re.fullmatch(r"[0-9]{0,6}\.?[0-9]+", text) or not 0 < float(text) < 1e6:
+        raise argparse.ArgumentTypeError(f"expected a number of seconds above 0, such as 2.5, not {text!r}")
+    return float(text)
+
+
 def input_size(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"\s*([0-9]+)(?:\s*[xX\N{MULTIPLICATION SIGN}]\s*([0-9]+))?\s*", text)
     if not match:

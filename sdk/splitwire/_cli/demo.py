@@ -23,7 +23,6 @@ logger = logging.getLogger(__name__)
 # Shipped with scikit-image. The first is NASA's, in the public domain; the others are CC0.
 _SAMPLE_PHOTOS = ("astronaut.png", "coffee.png", "chelsea.png")
 _STAGES = {
-    "load": "edge: read the picture",
     "resize": "edge: resize",
     "top": "edge: top net",
     "encode": "edge: encode",
@@ -59,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
     from splitwire._cli.drawing import Gallery
     from splitwire._client import Client
     from splitwire_common.detections import Detections
-    from splitwire_edge.sources import list_files
+    from splitwire_edge.sources import list_files, read_frames
     from splitwire_splitter.importers.detr import BACKBONE_END
     from splitwire_splitter.importers.hub import DETR_REPOSITORY, fetch_checkpoint
 
@@ -81,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
         # One frame at a time, so that the stages' times are not those of a shared processor.
         Client(address, cache_dir=cache_dir, window=1, timeout_s=120, progress=progress) as client,
     ):
-        for frame, outcome in frames.detect_all(client, entries, None, None):
+        for frame, outcome in frames.detect_all(client, frames.decoded(read_frames(entries))):
             progress("Detecting", len(results) + 1, 0)
             print()
             frames.print_text(frame, outcome, None if args.sources else Path(frame.source).name)

@@ -5,7 +5,7 @@ import contextlib
 import logging
 from pathlib import Path
 
-from splitwire._cli.arguments import CLOUD_RUNTIMES, fraction, positive_integer
+from splitwire._cli.arguments import CLOUD_RUNTIMES, fraction, positive_integer, seconds
 from splitwire._cli.console import progress_bar
 from splitwire._cli.local_server import local_server
 from splitwire_common.errors import UsageError
@@ -35,7 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--threads", type=positive_integer, metavar="N", help="compute threads for the top net"
     )
     parser.add_argument(
-        "--timeout", type=float, default=30.0, metavar="SECONDS", help="for each frame's answer (default: 30)"
+        "--timeout",
+        type=seconds,
+        default=30.0,
+        metavar="SECONDS",
+        help="for each frame's answer (default: 30)",
     )
 
 
@@ -44,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     from splitwire._cli.drawing import Gallery
     from splitwire._client import Client
     from splitwire_common.detections import Detections
-    from splitwire_edge.sources import list_files
+    from splitwire_edge.sources import list_files, read_frames
 
     if args.bundle and args.model not in (None, args.bundle.stem):
         raise UsageError(f"the bundle's model is {args.bundle.stem!r}, not {args.model!r}; leave --model out")
@@ -72,7 +76,8 @@ def run(args: argparse.Namespace) -> int:
         )
         stack.enter_context(client)
         files_done = 0
-        for frame, outcome in frames.detect_all(client, entries, args.min_score, args.nms_iou):
+        pictures = frames.decoded(read_frames(entries)) if gallery else read_frames(entries)
+        for frame, outcome in frames.detect_all(client, pictures, args.min_score, args.nms_iou):
             report(frame, outcome)
             done += 1
             files_done += not frame.index

@@ -14,11 +14,12 @@ from splitwire_common.errors import SplitwireError
 from splitwire_common.tensors import Array
 
 _MAX_STEM_BYTES = 200
+_MARK = b"annotated by splitwire"
 _GOLDEN_RATIO = 0.618034
 
 
 class Gallery:
-    """A folder of annotated pictures. None of them replaces a source, or another of the same run."""
+    """A folder of annotated pictures. They replace only those of an earlier run, and never a source."""
 
     def __init__(self, folder: Path, sources: Iterable[str]) -> None:
         try:
@@ -32,12 +33,11 @@ class Gallery:
         stem = os.fsdecode(os.fsencode(Path(source).stem)[:_MAX_STEM_BYTES])
         stem += "" if frame is None else f"-{frame:06d}"
         names = (f"{stem}.jpg" if copy == 1 else f"{stem}-{copy}.jpg" for copy in itertools.count(1))
-        path = next(
-            self._folder / name for name in names if _identity(self._folder / name) not in self._taken
-        )
+        paths = (self._folder / name for name in names)
+        path = next(path for path in paths if _identity(path) not in self._taken and _is_replaceable(path))
         self._taken.add(_identity(path))
         try:
-            annotate(rgb, found).save(path, "JPEG", quality=92)
+            annotate(rgb, found).save(path, "JPEG", quality=92, comment=_MARK)
         except OSError as error:
             raise SplitwireError(f"cannot write {path}: {error.strerror or error}") from error
         return path
@@ -70,6 +70,14 @@ def _color(class_id: int) -> tuple[int, ...]:
     return tuple(
         round(255 * part) for part in colorsys.hsv_to_rgb((0.3 + class_id * _GOLDEN_RATIO) % 1, 0.6, 1)
     )
+
+
+def _is_replaceable(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return _MARK in file.read(128)
+    except OSError:
+        return not os.path.lexists(path)
 
 
 def _identity(path: str | Path) -> str:

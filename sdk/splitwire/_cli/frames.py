@@ -2,8 +2,9 @@
 
 import collections
 import contextlib
+import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from splitwire._cli.console import print_error, print_table, printable
@@ -13,19 +14,22 @@ from splitwire_common.detections import Detections
 from splitwire_common.errors import ImageError, ServerError, SplitwireError
 from splitwire_common.images import load_rgb
 from splitwire_common.tensors import Array
-from splitwire_edge.sources import SourceFrame, read_frames
+from splitwire_edge.sources import SourceFrame
 
 Outcome = Detections | SplitwireError
 
 
 def detect_all(
-    client: Client, entries: list[str | SourceFrame], min_score: float | None, nms_iou: float | None
+    client: Client,
+    frames: Iterable[SourceFrame],
+    min_score: float | None = None,
+    nms_iou: float | None = None,
 ) -> Iterator[tuple[SourceFrame, Outcome]]:
     """Each frame with its outcome, in order. A server that stays away ends the run."""
     under_way: collections.deque[SourceFrame] = collections.deque()
 
     def readable() -> Iterator[Path | Array]:
-        for frame in read_frames(entries):
+        for frame in frames:
             under_way.append(frame)
             if not isinstance(frame.content, ImageError):
                 yield frame.content
@@ -42,6 +46,16 @@ def detect_all(
                 raise outcome
             yield under_way.popleft(), outcome
     yield from unreadable()
+
+
+def decoded(frames: Iterable[SourceFrame]) -> Iterator[SourceFrame]:
+    """For drawing: a pipe cannot be read twice, and a file may change."""
+    for frame in frames:
+        try:
+            content = load_rgb(frame.content) if isinstance(frame.content, Path) else frame.content
+        except ImageError as error:
+            content = error
+        yield dataclasses.replace(frame, content=content)
 
 
 def print_json(frame: SourceFrame, outcome: Outcome) -> None:
@@ -70,5 +84,5 @@ def print_text(frame: SourceFrame, outcome: Outcome, title: str | None = None) -
 
 
 def draw(gallery: Gallery, frame: SourceFrame, found: Detections) -> Path:
-    assert not isinstance(frame.content, ImageError)
-    return gallery.save(frame.source, frame.index, load_rgb(frame.content), found)
+    assert not isinstance(frame.content, Path | ImageError), "frames to draw are decoded first"
+    return gallery.save(frame.source, frame.index, frame.content, found)

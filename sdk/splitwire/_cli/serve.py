@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from splitwire._cli.arguments import CLOUD_RUNTIMES, positive_integer
+from splitwire_common.event_loop import new_event_loop
 from splitwire_common.limits import DEFAULT_MAX_MESSAGE_BYTES
 from splitwire_common.wire.settings import DEFAULT_ADDRESS
 
@@ -44,7 +45,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    asyncio.run(_serve(args))
+    loop = new_event_loop()
+    serving = loop.create_task(_serve(args))
+    try:
+        loop.run_until_complete(serving)
+    finally:
+        serving.cancel()
+        loop.run_until_complete(asyncio.wait([serving]))
+        loop.close()
     return 0
 
 

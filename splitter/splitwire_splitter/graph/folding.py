@@ -4,6 +4,7 @@ Inference and folding depend on each other (a shape is read, computed with, then
 they go together, node by node.
 """
 
+import logging
 import math
 
 import numpy as np
@@ -15,7 +16,16 @@ from splitwire_common.runtimes.base import RuntimeOptions
 from splitwire_common.runtimes.onnx_runtime import open_session
 from splitwire_common.tensors import Array
 from splitwire_splitter.graph.builder import GraphBuilder, constant_value
-from splitwire_splitter.graph.values import constant_of, name_of, static_shape, subgraphs_of, values_read_by
+from splitwire_splitter.graph.values import (
+    constant_of,
+    dtype_name,
+    name_of,
+    static_shape,
+    subgraphs_of,
+    values_read_by,
+)
+
+logger = logging.getLogger(__name__)
 
 _RANDOM_OPS = {
     "Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike",
@@ -30,12 +40,24 @@ def infer_and_fold(model: ir.Model) -> None:
     pending = list(reversed(graph))
     while pending:
         node = pending.pop()
+        _check_input_count(model, node)
         if node.op_type == "If" and (condition := constant_of(node.inputs[0])) is not None:
             pending += reversed(_inline_branch(graph, node, "then_branch" if condition else "else_branch"))
         elif (arrays := _constant_outputs(model, node)) is not None:
             _replace_by_constants(graph, node, arrays)
         else:
             infer_node(model, node)
+
+
+def _schema(model: ir.Model, node: ir.Node) -> onnx.defs.OpSchema | None:
+    version = model.opset_imports.get(node.domain, 1)
+    is_known = onnx.defs.has(node.op_type, version, node.domain)
+    return onnx.defs.get_schema(node.op_type, version, node.domain) if is_known else None
+
+
+def _check_input_count(model: ir.Model, node: ir.Node) -> None:
+    if (schema := _schema(model, node)) and not schema.min_input <= len(node.inputs) <= schema.max_input:
+        raise ModelError(f"{_describe(node)} cannot take {len(node.inputs)} inputs")
 
 
 def _constant_outputs(model: ir.Model, node: ir.Node) -> list[Array] | None:
@@ -51,25 +73,47 @@ def _constant_outputs(model: ir.Model, node: ir.Node) -> list[Array] | None:
         return None
     if node.op_type == "Identity":
         return [array for array in map(constant_of, node.inputs) if array is not None]
-    return _evaluate(model, node)
+    return _evaluate(model, node, {})
 
 
 def _is_random(node: ir.Node) -> bool:
     return node.op_type in _RANDOM_OPS or any(_is_random(n) for graph in subgraphs_of(node) for n in graph)
 
 
-def _evaluate(model: ir.Model, node: ir.Node) -> list[Array] | None:
+def _infer_by_running(model: ir.Model, node: ir.Node) -> bool:
+    """Runs the node on zeros and on ones. Shapes that differ between the two depend on the data."""
+    computed = {value: static_shape(value) for value in values_read_by(node) if value.const_value is None}
+    if None in computed.values() or not all(map(dtype_name, computed)):
+        return False
+    try:
+        first, second = (
+            _evaluate(
+                model, node, {v: np.full(shape or (), fill, dtype_name(v)) for v, shape in computed.items()}
+            )
+            for fill in (0, 1)
+        )
+    except ModelError:
+        return False
+    if first is None or second is None:
+        return False
+    for value, a, b in zip([value for value in node.outputs if value.name], first, second, strict=True):
+        value.type = ir.TensorType(ir.DataType.from_numpy(a.dtype))
+        value.shape = ir.Shape(a.shape) if a.shape == b.shape else None
+    return True
+
+
+def _evaluate(model: ir.Model, node: ir.Node, given: dict[ir.Value, Array]) -> list[Array] | None:
     graph = onnx.helper.make_graph(
         [ir.serde.serialize_node(node)],
         "fold",
-        inputs=[],
+        inputs=[ir.serde.serialize_value(value) for value in given],
         outputs=[onnx.ValueInfoProto(name=value.name) for value in node.outputs if value.name],
-        initializer=[_tensor_proto(value) for value in values_read_by(node)],
+        initializer=[_tensor_proto(value) for value in values_read_by(node) if value not in given],
     )
     single = onnx.helper.make_model(graph, opset_imports=_opsets(model), ir_version=model.ir_version)
     try:
         session = open_session(single.SerializeToString(), RuntimeOptions(threads=1), optimise=False)
-        results = session.run(None, {})
+        results = session.run(None, {value.name: array for value, array in given.items()})
     except SplitwireError:
         return None  # No kernel for these types: the node stays, for a runtime that has one.
     except Exception as error:  # ONNX Runtime's exception classes share no other base.
@@ -118,12 +162,18 @@ def _detach_nested(node: ir.Node) -> None:
 
 def infer_node(model: ir.Model, node: ir.Node) -> None:
     read = values_read_by(node)
-    version = model.opset_imports.get(node.domain, 1)
-    if not onnx.defs.has(node.op_type, version, node.domain) or any(value.type is None for value in read):
+    if any(value.type is None for value in read):
         return  # Its outputs stay without a shape, so they cannot cross a cut.
+    schema = _schema(model, node)
+    # ONNX does not know a runtime's own operators, and counts pooling windows that start in the padding.
+    if (schema is None or node.attributes.get_int("ceil_mode")) and _infer_by_running(model, node):
+        return
+    if schema is None:
+        logger.warning("the shape that %s gives is unknown, so later cuts and work are too", _describe(node))
+        return
     try:
         types = onnx.shape_inference.infer_node_outputs(
-            onnx.defs.get_schema(node.op_type, version, node.domain),
+            schema,
             ir.serde.serialize_node(node),
             {"": onnx.TypeProto()} | {name_of(value): ir.serde.serialize_value(value).type for value in read},
             {

@@ -20,11 +20,11 @@ _MAX_CONVERTED_CONSTANT_SIZE = 256
 
 
 def normalise(source: ir.Model, input_shapes: Mapping[str, tuple[int, ...]]) -> ir.Model:
-    """A normalised copy of `source`, for inputs of the given shapes. It shares the weights' memory."""
+    """A normalised copy of a sorted model, for inputs of the given shapes. It shares the weights' memory."""
     try:
         model = source.clone()
         _fix_inputs(model.graph, input_shapes)
-        for step in (passes.InlinePass(), passes.TopologicalSortPass(), passes.NameFixPass()):
+        for step in (passes.InlinePass(), passes.NameFixPass()):
             step(model)
     except (ir.passes.PassError, RuntimeError, ValueError) as error:
         raise ModelError(f"the model's graph is malformed: {error.__cause__ or error}") from error

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from splitwire_common.errors import SpecError
+from splitwire_common.errors import ModelError, SpecError
 from splitwire_common.spec import InputSpec
 from splitwire_common.tensors import Array
 from splitwire_splitter.graph.builder import GraphBuilder, tensor_value
@@ -21,6 +21,10 @@ def prepend_scaling(model: ir.Model, spec: InputSpec) -> int:
         raise SpecError(
             f"the model's input {original.name!r} is {original.dtype.numpy()}, so it takes bare pixels; "
             "remove divisor, mean and std from the spec"
+        )
+    if not np.can_cast(np.uint8, original.dtype.numpy()):
+        raise ModelError(
+            f"the model's input {original.name!r} is {original.dtype.numpy()}, which cannot hold 0 to 255"
         )
     first_node, node_count = graph.node(0), len(graph)
     builder = GraphBuilder(graph)

@@ -19,7 +19,7 @@ def import_model(source: str, weights: Path | None) -> ImportedModel:
     if not path.is_file():
         raise ModelError(f"there is no model file {source}; a model is an .onnx file or {DETR_REPOSITORY}")
     if weights is not None:
-        raise UsageError(f"an ONNX model holds its own weights, so {weights} would not be used")
+        raise UsageError("an ONNX model names its own weights, so leave --weights out")
     return ImportedModel(lambda size: read_onnx(path))
 
 

@@ -23,15 +23,22 @@ def read_onnx(path: Path) -> ir.Model:
     read = [*graph.outputs, *(value for node in graph for value in values_read_by(node))]
     if undefined := sorted({str(value.name) for value in read if value not in defined}):
         raise ModelError(f"{path} reads tensors that nothing in it makes: {', '.join(map(repr, undefined))}")
-    _check_weights(path, model)
+    try:
+        graph.sort()
+    except ValueError as error:
+        raise ModelError(f"the graph of {path} has a cycle: a node reads its own result") from error
+    _load_weights(path, model)
     return model
 
 
-def _check_weights(path: Path, model: ir.Model) -> None:
+def _load_weights(path: Path, model: ir.Model) -> None:
     for graph in model.graphs():
         for name, value in graph.initializers.items():
             assert value.const_value is not None
             try:
-                value.const_value.numpy()
+                array = value.const_value.numpy()
             except (OSError, ValueError) as error:
                 raise ModelError(f"cannot read the weight {name!r} of {path}: {error}") from error
+            if isinstance(value.const_value, ir.ExternalTensor):
+                # Nothing that is written later may point at the user's files.
+                value.const_value = ir.Tensor(array, value.const_value.dtype, name=name)
