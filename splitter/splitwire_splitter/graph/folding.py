@@ -16,6 +16,7 @@ from splitwire_common.runtimes.base import RuntimeOptions
 from splitwire_common.runtimes.onnx_runtime import open_session
 from splitwire_common.tensors import Array
 from splitwire_splitter.graph.builder import GraphBuilder, constant_value
+from splitwire_splitter.graph.native import is_native, native_outputs
 from splitwire_splitter.graph.values import (
     constant_of,
     dtype_name,
@@ -161,6 +162,13 @@ def _detach_nested(node: ir.Node) -> None:
 
 
 def infer_node(model: ir.Model, node: ir.Node) -> None:
+    if is_native(node):
+        for value, spec in zip(node.outputs, native_outputs(node), strict=False):
+            value.type, value.shape = (
+                ir.TensorType(ir.DataType.from_numpy(np.dtype(spec.dtype))),
+                ir.Shape(spec.static_shape),
+            )
+        return
     read = values_read_by(node)
     if any(value.type is None for value in read):
         return  # Its outputs stay without a shape, so they cannot cross a cut.
