@@ -28,6 +28,8 @@ class Detections:
     scores: "Array"
     #: float32, N x 4: x1, y1, x2, y2 in the upright source's pixels, clipped to it.
     boxes: "Array"
+    #: float32, N x K x 2: x, y in the upright source's pixels, not clipped. None if the model gives none.
+    landmarks: "Array | None" = None
     #: The model's labels, by class ID. Empty if it has none.
     class_names: Sequence[str] = dataclasses.field(default=(), repr=False)
     #: The upright source's size.
@@ -48,6 +50,11 @@ class Detections:
         count = self.scores.size
         if shapes != ((count,), (count,), (count, 4)):
             raise UsageError(f"class_ids, scores and boxes need the shapes N, N and N x 4, not {shapes}")
+        if self.landmarks is not None:
+            points = np.asarray(self.landmarks, np.float32)
+            if points.ndim != 3 or points.shape[::2] != (count, 2):
+                raise UsageError(f"landmarks need the shape {count} x K x 2, not {points.shape}")
+            object.__setattr__(self, "landmarks", points)
 
     @property
     def labels(self) -> list[str]:
@@ -62,7 +69,11 @@ class Detections:
         selector: Any = index
         rows = np.atleast_1d(np.arange(len(self))[selector])
         return dataclasses.replace(
-            self, class_ids=self.class_ids[rows], scores=self.scores[rows], boxes=self.boxes[rows]
+            self,
+            class_ids=self.class_ids[rows],
+            scores=self.scores[rows],
+            boxes=self.boxes[rows],
+            landmarks=None if self.landmarks is None else self.landmarks[rows],
         )
 
     def __iter__(self) -> Iterator["Detections"]:
@@ -70,6 +81,7 @@ class Detections:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values for JSON: the fields of `splitwire detect --json`."""
+        points = self.landmarks
         return {
             "width": self.width,
             "height": self.height,
@@ -77,6 +89,7 @@ class Detections:
             "labels": self.labels,
             "scores": self.scores.astype(float).round(6).tolist(),
             "boxes": self.boxes.astype(float).round(2).tolist(),
+            **({} if points is None else {"landmarks": points.astype(float).round(2).tolist()}),
             "route": self.route,
             "wire_bytes": self.wire_bytes,
             "timings_ms": {stage: round(ms, 3) for stage, ms in self.timings_ms.items()},
@@ -84,10 +97,13 @@ class Detections:
 
     def to_supervision(self) -> "supervision.Detections":
         """For supervision's annotators, trackers and zones. Needs the `supervision` extra."""
+        data = {"class_name": np.array(self.labels, dtype=str)}
+        if self.landmarks is not None:
+            data["landmarks"] = self.landmarks.copy()
         converted: supervision.Detections = require("supervision", extra="supervision").Detections(
             xyxy=self.boxes.copy(),
             confidence=self.scores.copy(),
             class_id=self.class_ids.copy(),
-            data={"class_name": np.array(self.labels, dtype=str)},
+            data=data,
         )
         return converted

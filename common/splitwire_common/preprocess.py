@@ -40,6 +40,12 @@ class Placement:
         mapped: Array = np.clip((boxes_xyxy - offset) * scale, 0, source)
         return mapped
 
+    def points_to_source(self, points_xy: Array) -> Array:
+        """Not clipped: that would distort the landmarks of a face at the picture's edge."""
+        scale = np.array([self.source_width / self.width, self.source_height / self.height], np.float32)
+        mapped: Array = (points_xy - np.array([self.left, self.top], np.float32)) * scale
+        return mapped
+
 
 def place(source_width: int, source_height: int, spec: InputSpec) -> Placement:
     full_width, full_height = spec.fixed_size

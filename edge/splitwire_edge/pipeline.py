@@ -80,10 +80,12 @@ class Pipeline:
         boxes = frame.placement.to_source(boxes)
         # A box that lay wholly in the padding has no area left.
         visible = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
+        landmarks = messages.landmarks_from_wire(result.detections)
         return Detections(
             class_ids=class_ids[visible],
             scores=scores[visible],
             boxes=boxes[visible],
+            landmarks=None if landmarks is None else frame.placement.points_to_source(landmarks[visible]),
             class_names=spec.labels,
             width=frame.placement.source_width,
             height=frame.placement.source_height,

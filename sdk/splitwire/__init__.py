@@ -36,11 +36,14 @@ if TYPE_CHECKING:
     from splitwire._client import Client
     from splitwire._split import split
     from splitwire_common.detections import Detections
+    from splitwire_common.heads.base import Candidates, Head
+    from splitwire_common.tensors import TensorSpec
 
 __all__ = [
     "AsyncClient",
     "BundleError",
     "BundleMismatchError",
+    "Candidates",
     "Client",
     "CutError",
     "Detections",
@@ -48,6 +51,7 @@ __all__ = [
     "FrameError",
     "FrameTimeoutError",
     "FrameTooLargeError",
+    "Head",
     "ImageError",
     "InferenceError",
     "MissingExtraError",
@@ -59,6 +63,7 @@ __all__ = [
     "SpecError",
     "SplitwireError",
     "TensorError",
+    "TensorSpec",
     "UsageError",
     "split",
 ]
@@ -66,8 +71,11 @@ __all__ = [
 # These pull in NumPy, gRPC and more, so they load on first use.
 _LAZY = {
     "AsyncClient": "splitwire._async_client",
+    "Candidates": "splitwire_common.heads.base",
     "Client": "splitwire._client",
     "Detections": "splitwire_common.detections",
+    "Head": "splitwire_common.heads.base",
+    "TensorSpec": "splitwire_common.tensors",
     "split": "splitwire._split",
 }
 

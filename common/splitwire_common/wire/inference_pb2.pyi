@@ -114,14 +114,18 @@ class Result(_message.Message):
     def __init__(self, frame_id: _Optional[int] = ..., detections: _Optional[_Union[Detections, _Mapping]] = ..., tensors: _Optional[_Union[RawTensors, _Mapping]] = ..., error: _Optional[_Union[FrameError, _Mapping]] = ..., timings: _Optional[_Union[ServerTimings, _Mapping]] = ...) -> None: ...
 
 class Detections(_message.Message):
-    __slots__ = ("class_ids", "scores", "boxes_xyxy")
+    __slots__ = ("class_ids", "scores", "boxes_xyxy", "landmarks_per_box", "landmarks_xy")
     CLASS_IDS_FIELD_NUMBER: _ClassVar[int]
     SCORES_FIELD_NUMBER: _ClassVar[int]
     BOXES_XYXY_FIELD_NUMBER: _ClassVar[int]
+    LANDMARKS_PER_BOX_FIELD_NUMBER: _ClassVar[int]
+    LANDMARKS_XY_FIELD_NUMBER: _ClassVar[int]
     class_ids: _containers.RepeatedScalarFieldContainer[int]
     scores: _containers.RepeatedScalarFieldContainer[float]
     boxes_xyxy: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, class_ids: _Optional[_Iterable[int]] = ..., scores: _Optional[_Iterable[float]] = ..., boxes_xyxy: _Optional[_Iterable[float]] = ...) -> None: ...
+    landmarks_per_box: int
+    landmarks_xy: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, class_ids: _Optional[_Iterable[int]] = ..., scores: _Optional[_Iterable[float]] = ..., boxes_xyxy: _Optional[_Iterable[float]] = ..., landmarks_per_box: _Optional[int] = ..., landmarks_xy: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class RawTensors(_message.Message):
     __slots__ = ("tensors",)

@@ -28,11 +28,15 @@ def error_from_wire(message: pb.FrameError) -> errors.FrameError:
 
 
 def detections_to_wire(found: Detections) -> pb.Detections:
-    return pb.Detections(
+    message = pb.Detections(
         class_ids=found.class_ids.tolist(),
         scores=found.scores.tolist(),
         boxes_xyxy=found.boxes.ravel().tolist(),
     )
+    if found.landmarks is not None:
+        message.landmarks_per_box = found.landmarks.shape[1]
+        message.landmarks_xy.extend(found.landmarks.ravel().tolist())
+    return message
 
 
 def detections_from_wire(message: pb.Detections) -> tuple[Array, Array, Array]:
@@ -42,6 +46,13 @@ def detections_from_wire(message: pb.Detections) -> tuple[Array, Array, Array]:
         raise errors.ServerError("the server sent unequal numbers of class IDs, scores and boxes")
     boxes = np.array(message.boxes_xyxy[:], np.float32).reshape(count, 4)
     return np.array(message.class_ids[:], np.int64), np.array(message.scores[:], np.float32), boxes
+
+
+def landmarks_from_wire(message: pb.Detections) -> Array | None:
+    count, per_box = len(message.scores), message.landmarks_per_box
+    if len(message.landmarks_xy) != count * per_box * 2:
+        raise errors.ServerError("the server sent landmarks that do not match its boxes in number")
+    return np.array(message.landmarks_xy[:], np.float32).reshape(count, per_box, 2) if per_box else None
 
 
 def tensors_to_wire(tensors: Tensors) -> pb.RawTensors:

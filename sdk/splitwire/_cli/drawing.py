@@ -54,6 +54,11 @@ def annotate(rgb: Array, found: Detections) -> Image.Image:
     ]
     for class_id, _, _, box in rows:
         canvas.rectangle(box, outline=_color(class_id), width=line_width)
+    if found.landmarks is not None:
+        radius = 0.75 * line_width
+        for class_id, points in zip(found.class_ids.tolist(), found.landmarks.tolist(), strict=True):
+            for x, y in points:
+                canvas.ellipse((x - radius, y - radius, x + radius, y + radius), fill=_color(class_id))
     for class_id, label, score, box in rows:
         text = f"{printable(label)} {score:.2f}"
         _, _, right, bottom = canvas.textbbox((0, 0), text, font)
