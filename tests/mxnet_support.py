@@ -12,7 +12,10 @@ from splitwire_common.files import MemoryStore
 from splitwire_common.net import MXNET
 from splitwire_common.runtimes.base import RuntimeOptions
 from splitwire_common.runtimes.onnx_runtime import OnnxRuntime
+from splitwire_common.tensors import TensorSpec
 from splitwire_splitter.graph.batching import free_batch_axis
+from splitwire_splitter.graph.builder import GraphBuilder, new_model, tensor_value
+from splitwire_splitter.graph.native import add_native
 from splitwire_splitter.graph.normalise import normalise
 from splitwire_splitter.mxnet_export import store_mxnet
 from splitwire_splitter.onnx_export import onnx_net
@@ -55,6 +58,23 @@ def make_model(nodes, inputs, outputs, weights=None, opset=17):
     model = normalise(ir.from_proto(source), {name: x.shape for name, x in inputs.items()})
     free_batch_axis(model)
     return model
+
+
+def start_model(inputs):
+    """An empty model for a graph with native nodes, and its builder. `inputs` holds an example of each."""
+    model = new_model([tensor_value(name, x.dtype.name, x.shape) for name, x in inputs.items()], "test")
+    return model, GraphBuilder(model.graph)
+
+
+def native(builder, operator, inputs, outputs, dtype="float32", **attributes):
+    """`outputs` holds the shape of each, by name."""
+    specs = [TensorSpec(name=name, dtype=dtype, shape=shape) for name, shape in outputs.items()]
+    return add_native(builder, operator, inputs, {key: str(x) for key, x in attributes.items()}, specs)
+
+
+def finish_model(model, outputs):
+    model.graph.outputs.extend(outputs)
+    return normalise(model, {value.name: value.shape.numpy() for value in model.graph.inputs})
 
 
 def stored(model):
