@@ -7,13 +7,20 @@ import os
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import BinaryIO, Protocol, TypeAlias
+
+import numpy as np
+
+from splitwire_common.tensors import Array
+
+
+Content: TypeAlias = bytes | memoryview
 
 
 class FileStore(Protocol):
     """Where a bundle's files come from: its archive, the edge's cache, or memory."""
 
-    def read(self, sha256: str) -> bytes:
+    def read(self, sha256: str) -> Content:
         """The content with this hash. Raises BundleError if it is missing or damaged."""
 
 
@@ -21,18 +28,25 @@ class MemoryStore:
     """Collects the files of a bundle that is being built. Equal content is kept once."""
 
     def __init__(self) -> None:
-        self._contents: dict[str, bytes] = {}
+        self._contents: dict[str, Content] = {}
 
-    def add(self, content: bytes) -> str:
-        sha256 = sha256_of(content)
-        self._contents.setdefault(sha256, content)
+    def add(self, content: bytes | Array) -> str:
+        """An array is stored as its raw little-endian values, without a copy if it is laid out so."""
+        data: Content
+        if isinstance(content, np.ndarray):
+            values = np.ascontiguousarray(content, content.dtype.newbyteorder("<"))
+            data = values.reshape(-1).view(np.uint8).data
+        else:
+            data = content
+        sha256 = sha256_of(data)
+        self._contents.setdefault(sha256, data)
         return sha256
 
-    def read(self, sha256: str) -> bytes:
+    def read(self, sha256: str) -> Content:
         return self._contents[sha256]
 
 
-def sha256_of(content: bytes) -> str:
+def sha256_of(content: Content) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
