@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt
 
-.PHONY: install demo test test-slow test-transformers lint stubs benchmark
+.PHONY: install demo test test-slow test-every-cut test-transformers lint stubs benchmark
 
 install: $(VENV)/.installed
 
@@ -15,6 +15,9 @@ test: $(VENV)/.dev-installed
 
 test-slow: $(VENV)/.dev-installed
 	$(BIN)/pytest -m slow $(PYTEST_ARGS)
+
+test-every-cut: $(VENV)/.dev-installed
+	$(BIN)/pytest -m every_cut $(PYTEST_ARGS)
 
 test-transformers: $(VENV)/.dev-installed
 	$(PIP_INSTALL) torch==2.13.0 transformers==5.27.1
@@ -30,8 +33,9 @@ lint: $(VENV)/.dev-installed
 stubs: $(VENV)/.dev-installed
 	$(BIN)/python scripts/generate_stubs.py
 
-benchmark: install
+benchmark: $(VENV)/.dev-installed
 	$(BIN)/python benchmarks/split_overhead.py
+	$(BIN)/python -m benchmarks.large_model
 
 $(BIN)/python:
 	$(PYTHON) scripts/make_venv.py $(VENV)

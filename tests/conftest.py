@@ -1,5 +1,6 @@
 import pytest
 
+from splitwire._cli import main
 from tests.graphs import square_finder
 from tests.servers import server
 
@@ -20,3 +21,18 @@ def squares(tmp_path_factory):
 def squares_server(squares):
     with server(squares) as address:
         yield address
+
+
+@pytest.fixture
+def cli(capsys):
+    """The command line in this process. Gives the status, the lines of stdout, and stderr."""
+
+    def run(*arguments):
+        try:
+            status = main(list(map(str, arguments)))
+        except SystemExit as error:
+            status = error.code
+        out, err = capsys.readouterr()
+        return status, out.splitlines(), err
+
+    return run

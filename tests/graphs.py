@@ -1,5 +1,8 @@
 """Tiny models, written in ONNX's text syntax."""
 
+import json
+import zipfile
+
 import numpy as np
 import onnx
 import onnx.parser
@@ -31,6 +34,18 @@ def split_raw(model, cut=(), spec="input.divisor = 255", **options):
     """A bundle without a head, beside the model."""
     spec_path = save_spec(model.with_suffix(".toml"), spec)
     return splitwire.split(model, model.with_suffix(".splitwire"), spec=spec_path, cut=cut, **options)
+
+
+def rewritten(source, target, change):
+    """A copy of a bundle, after `change(manifest, files by member name)`."""
+    with zipfile.ZipFile(source) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    manifest = json.loads(members.pop("manifest.json"))
+    change(manifest, members)
+    with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in ({"manifest.json": json.dumps(manifest)} | members).items():
+            archive.writestr(name, content)
+    return target
 
 
 def square_finder(folder, name="squares", gain=40.0):

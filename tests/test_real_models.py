@@ -2,57 +2,93 @@
 
 import json
 import os
-from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import splitwire
+from splitwire_common.images import load_rgb
+from splitwire_splitter.comparison import count_reproduced
 from tests.assets import asset
 from tests.detr_support import detr_checkpoint
+from tests.gluoncv_support import run_in_mxnet
+from tests.graphs import save_spec
 from tests.mxnet_support import require_mxnet
-from tests.servers import ServerProcess, run_cli
+from tests.servers import ServerProcess, run_cli, server
+
+# By reference file: the model, and the options that it needs.
+MODELS = {
+    "yolox-nano": ("onnx/yolox-nano/yolox_nano.onnx", "yolox"),
+    "nanodet-m-320": ("onnx/nanodet-m/nanodet_m_320.onnx", "nanodet"),
+    "ultraface-rfb-320": ("onnx/ultraface/version-RFB-320.onnx", "ultraface"),
+    "ultraface-rfb-320 raw": ("onnx/ultraface/version-RFB-320_without_postprocessing.onnx", "ultraface"),
+    "yolo-fastest-1.1-xl": ("darknet/yolo-fastest-1.1/yolo-fastest-1.1-xl.cfg", None),
+    "retinaface-mnet.25": ("mxnet/retinaface-mnet.25/mnet.25-symbol.json", "retinaface"),
+    "ssd-facemask": ("mxnet/ssd-facemask/facemask-symbol.json", "ssd-facemask"),
+}
 
 
-def overlap(box, others):
-    others = np.reshape(others, (-1, 4))
-    shared = np.clip(np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2]), 0, None).prod(
-        axis=1
-    )
-    return shared / (np.prod(box[2:] - box[:2]) + (others[:, 2:] - others[:, :2]).prod(axis=1) - shared)
-
-
-def count_reproduced(expected_rows, found):
-    """Each of our boxes may stand for one reference box only."""
-    is_free = np.ones(len(found["scores"]), bool)
-    for class_id, _, *box in expected_rows:
-        overlaps = (
-            overlap(np.array(box), found["boxes"]) * is_free * (np.array(found["class_ids"]) == class_id)
-        )
-        if overlaps.max(initial=0) > 0.85:
-            is_free[overlaps.argmax()] = False
-    return int((~is_free).sum())
-
-
-def test_yolox_with_int8_and_mxnet_reproduces_the_reference(tmp_path):
+@pytest.fixture(scope="module")
+def bundles(tmp_path_factory):
     require_mxnet()
-    reference = json.loads(asset("reference/yolox-nano.json").read_text())
-    model, bundle = asset("models/onnx/yolox-nano"), tmp_path / "yolox.splitwire"
-    splitwire.split(model / "yolox_nano.onnx", bundle, preset="yolox", labels=model / "coco.names")
-    with ServerProcess(bundle, "--runtime", "mxnet", "--threads", 1, log=tmp_path / "log") as server:
-        options = ["--server", server.address, "--codec", "int8", "--threads", 1, "--json"]
-        result = run_cli("detect", asset(reference["images_in"]), *options)
-    assert result.returncode == 0, result.stderr
-    assert "the bottom net runs in mxnet" in (tmp_path / "log").read_text()
-    found = {Path(row["source"]).name: row for row in map(json.loads, result.stdout.splitlines())}
-    expected = reference["detections"]
-    total = sum(map(len, expected.values()))
-    reproduced = sum(count_reproduced(rows, found[name]) for name, rows in expected.items())
-    mean_bytes = np.mean([row["wire_bytes"] for row in found.values()])
-    print(f"reproduced {reproduced} of {total} boxes, with {mean_bytes:.0f} bytes a frame")
+    folder = tmp_path_factory.mktemp("trained")
+    return {
+        name: splitwire.split(asset(f"models/{model}"), folder / f"{name}.splitwire", preset=preset)
+        for name, (model, preset) in MODELS.items()
+    }
+
+
+@pytest.fixture(scope="module", params=["mxnet", "onnxruntime"])
+def address(request, bundles, tmp_path_factory):
+    log = tmp_path_factory.mktemp("server") / "log"
+    with ServerProcess(*bundles.values(), "--runtime", request.param, "--threads", 1, log=log) as process:
+        assert log.read_text().count(f"the bottom net runs in {request.param}") == len(MODELS)
+        assert "warning" not in log.read_text()
+        yield process.address
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_reference_boxes_are_reproduced_with_int8(name, address):
+    reference = json.loads(asset(f"reference/{name.split()[0]}.json").read_text())
+    photos = [asset(reference["images_in"]) / photo for photo in reference["detections"]]
+    with splitwire.Client(address, name, codec="int8", threads=1) as client:
+        results = list(client.stream(photos, min_score=reference["min_score"], nms_iou=reference["nms_iou"]))
+    tables = [np.reshape(rows, (-1, 6)) for rows in reference["detections"].values()]
+    expected = [splitwire.Detections(class_ids=t[:, 0], scores=t[:, 1], boxes=t[:, 2:]) for t in tables]
+    total, reproduced = sum(map(len, expected)), sum(map(count_reproduced, expected, results))
+    mean_bytes = np.mean([found.wire_bytes for found in results])
+    print(f"{name}: {reproduced} of {total} boxes, with {mean_bytes:.0f} bytes a frame")
     assert reproduced >= 0.95 * total
-    assert sum(len(row["scores"]) for row in found.values()) <= 1.05 * total
+    assert sum(map(len, results)) <= 1.05 * total
+
+
+def test_retinafaces_landmarks_lie_where_a_faces_parts_do(address):
+    with splitwire.Client(address, "retinaface-mnet.25") as client:
+        found = client.detect(asset("data/faces_dlib/2007_007763.jpg"), min_score=0.8)
+    assert found.landmarks.shape == (7, 5, 2)
+    within = (found.landmarks - found.boxes[:, None, :2]) / (
+        found.boxes[:, None, 2:] - found.boxes[:, None, :2]
+    )
+    left_eye, right_eye, nose, left_lip, right_lip = within.mean(axis=0)
+    assert 0 < left_eye[0] < nose[0] < right_eye[0] < 1
+    assert 0 < left_eye[1] < nose[1] < left_lip[1] < 1
+    assert left_lip[0] < right_lip[0]
+
+
+@pytest.mark.parametrize("runtime", ["mxnet", "onnxruntime"])
+def test_lffds_raw_outputs_are_those_of_unfused_mxnet(runtime, tmp_path):
+    require_mxnet()
+    symbol = asset("models/mxnet/lffd-head/symbol_10_160_17L_4scales_v1_deploy.json")
+    spec = save_spec(tmp_path / "lffd.toml", 'input = {color = "BGR", size = [320, 240]}')
+    photo = load_rgb(asset("data/faces_dlib/2007_007763.jpg"))[50:290, 90:410]
+    expected = run_in_mxnet(symbol, photo[None, :, :, ::-1].transpose(0, 3, 1, 2).astype(np.float32))
+    with server(splitwire.split(symbol, tmp_path / "lffd", spec=spec), runtime=runtime) as at:
+        with splitwire.Client(at, codec="lossless") as client:
+            actual = client.infer(photo)
+    assert max(scores.max() for scores in expected[::2]) > 0.6
+    for found, wanted in zip(actual.values(), expected, strict=True):
+        np.testing.assert_allclose(found, wanted, atol=1e-3)
 
 
 def test_the_demo_finds_what_is_in_its_photos_with_detr_in_mxnet(tmp_path):

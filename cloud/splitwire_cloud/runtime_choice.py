@@ -11,13 +11,13 @@ from splitwire_common.runtimes.onnx_runtime import OnnxRuntime
 
 logger = logging.getLogger(__name__)
 
-_RUNTIMES: dict[str, type[Runtime]] = {kind.name: kind for kind in (MxnetRuntime, OnnxRuntime)}
+RUNTIMES: dict[str, type[Runtime]] = {kind.name: kind for kind in (MxnetRuntime, OnnxRuntime)}
 
 
 def open_cloud_runtime(name: str, bundle: Bundle, net: Net, options: RuntimeOptions) -> Runtime:
     runtime: Runtime
     if name != "auto":
-        runtime, reason = _RUNTIMES[name](net, bundle, options), "as asked"
+        runtime, reason = RUNTIMES[name](net, bundle, options), "as asked"
     else:
         try:
             runtime, reason = MxnetRuntime(net, bundle, options), "it is installed and can run this net"

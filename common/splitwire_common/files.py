@@ -13,7 +13,6 @@ import numpy as np
 
 from splitwire_common.tensors import Array
 
-
 Content: TypeAlias = bytes | memoryview
 
 
@@ -29,17 +28,22 @@ class MemoryStore:
 
     def __init__(self) -> None:
         self._contents: dict[str, Content] = {}
+        self._hashed: dict[tuple[int, int], tuple[str, Array]] = {}
 
     def add(self, content: bytes | Array) -> str:
-        """An array is stored as its raw little-endian values, without a copy if it is laid out so."""
-        data: Content
-        if isinstance(content, np.ndarray):
-            values = np.ascontiguousarray(content, content.dtype.newbyteorder("<"))
-            data = values.reshape(-1).view(np.uint8).data
-        else:
-            data = content
-        sha256 = sha256_of(data)
-        self._contents.setdefault(sha256, data)
+        """An array is stored as its raw little-endian values, mostly uncopied: it must not change later."""
+        if isinstance(content, bytes):
+            return self._keep(content)
+        raw = np.ascontiguousarray(content, content.dtype.newbyteorder("<")).reshape(-1).view(np.uint8)
+        # Each weight arrives once for every graph that has it. Holding the array keeps its address unique.
+        place = (raw.ctypes.data, raw.size)
+        if place not in self._hashed:
+            self._hashed[place] = (self._keep(raw.data), raw)
+        return self._hashed[place][0]
+
+    def _keep(self, content: Content) -> str:
+        sha256 = sha256_of(content)
+        self._contents.setdefault(sha256, content)
         return sha256
 
     def read(self, sha256: str) -> Content:

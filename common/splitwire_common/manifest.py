@@ -9,9 +9,10 @@ from pydantic import Field, NonNegativeInt, model_validator
 
 from splitwire_common.errors import BundleError, UsageError
 from splitwire_common.limits import MAX_BUNDLE_BYTES, MAX_UNPACKED_BYTES
-from splitwire_common.net import Net, Sha256
+from splitwire_common.net import ONNX, Net, Sha256, StoredGraph
 from splitwire_common.schema import Record, describe
 from splitwire_common.spec import ModelSpec
+from splitwire_common.tensors import TensorSpec
 
 FORMAT_VERSION = 1
 
@@ -43,6 +44,23 @@ class Route(Record):
     quantised: dict[str, Quantisation] = {}
 
 
+class WholeModel(Record):
+    """The model as it was imported, to compare the halves with."""
+
+    input: TensorSpec
+    outputs: tuple[str, ...]
+    # As in `Net`.
+    selected_outputs: tuple[str, ...]
+    # None if it has an operator that only MXNet knows.
+    onnx: StoredGraph | None
+    # For a model that came as MXNet files: its own symbol.
+    mxnet: StoredGraph | None
+
+    @property
+    def graphs(self) -> list[StoredGraph]:
+        return [graph for graph in (self.onnx, self.mxnet) if graph]
+
+
 class Manifest(Record):
     format_version: int = FORMAT_VERSION
     source: str
@@ -51,6 +69,7 @@ class Manifest(Record):
     cuts: tuple[StoredCut, ...] = Field(min_length=1)
     # The best comes first.
     routes: tuple[Route, ...] = Field(min_length=1)
+    whole: WholeModel
     file_sizes: dict[Sha256, NonNegativeInt]
 
     @model_validator(mode="after")
@@ -66,8 +85,11 @@ class Manifest(Record):
                 raise ValueError(
                     f"a frame unpacks to {unpacked:,} bytes; the limit is {MAX_UNPACKED_BYTES:,}"
                 )
-            if any(not graph.files <= self.file_sizes.keys() for graph in net.graphs.values()):
-                raise ValueError("a net refers to a file that is not listed")
+        graphs = [*self.whole.graphs, *(graph for net in self._nets() for graph in net.graphs.values())]
+        if any(not graph.files <= self.file_sizes.keys() for graph in graphs):
+            raise ValueError("a net refers to a file that is not listed")
+        if any(ONNX not in route.top.graphs for route in self.routes):
+            raise ValueError("a top net has no ONNX graph")
         if (total := sum(self.file_sizes.values())) > MAX_BUNDLE_BYTES:
             raise ValueError(f"its files hold {total:,} bytes; the limit is {MAX_BUNDLE_BYTES:,}")
         return self

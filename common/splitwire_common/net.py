@@ -36,3 +36,14 @@ class Net(Record):
     # Both by graph format. `unsupported` says why a format is absent.
     graphs: dict[str, StoredGraph]
     unsupported: dict[str, str] = {}
+    # The outputs whose rows a threshold, a sort or NMS has chosen: rounding can reorder those.
+    selected_outputs: tuple[str, ...] = ()
+
+    def with_graph(self, graph_format: str, graph: StoredGraph) -> "Net":
+        return self.model_copy(update={"graphs": self.graphs | {graph_format: graph}})
+
+    def without_graph(self, graph_format: str, reason: str) -> "Net":
+        graphs = {name: graph for name, graph in self.graphs.items() if name != graph_format}
+        return self.model_copy(
+            update={"graphs": graphs, "unsupported": self.unsupported | {graph_format: reason}}
+        )

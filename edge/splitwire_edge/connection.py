@@ -124,7 +124,7 @@ class Connection:
         )
         version = await fetcher.model(config.model)
         top = version.manifest.routes[self._route_index(version)].top
-        await fetcher.files(version, top.graphs[ONNX].files if ONNX in top.graphs else ())
+        await fetcher.files(version, top.graphs[ONNX].files)
         return await self._start(stub, version, cache)
 
     async def _start(self, stub: rpc.SplitInferenceStub, version: ModelVersion, store: FileStore) -> Pipeline:

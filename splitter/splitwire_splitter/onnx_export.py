@@ -1,40 +1,46 @@
-"""Stores a normalised graph as an ONNX net, with its weights as files of their own."""
+"""Stores graphs as ONNX, with their weights as files of their own."""
 
 import onnx
 import onnx_ir as ir
 
+from splitwire_common.errors import ModelError
 from splitwire_common.files import MemoryStore
 from splitwire_common.net import ONNX, Net, StoredGraph
-from splitwire_splitter.graph.values import BATCH, name_of, spec_of
+from splitwire_splitter.graph.selection import selected_outputs
+from splitwire_splitter.graph.values import BATCH, dtype_name, name_of, spec_of
+from splitwire_splitter.native_forms import expand_native
 
-# Smaller constants cost less inside the graph than as files.
+# Smaller constants cost less inside the graph than as files, and shape inference must see some of them.
 _MIN_WEIGHT_FILE_BYTES = 1024
 
 
 def onnx_net(model: ir.Model, store: MemoryStore) -> Net:
+    """A normalised model as a net. If it holds an operator that only MXNet has, the net says so instead."""
     first_shape = model.graph.inputs[0].shape
-    return Net(
+    net = Net(
         inputs=tuple(map(spec_of, model.graph.inputs)),
         outputs=tuple(map(spec_of, model.graph.outputs)),
         batchable=bool(first_shape and first_shape[0] == ir.SymbolicDim(BATCH)),
-        graphs={ONNX: _store_graph(model, store)},
+        graphs={},
+        selected_outputs=selected_outputs(model.graph),
     )
+    try:
+        return net.with_graph(ONNX, store_onnx(model, store))
+    except ModelError as error:
+        return net.without_graph(ONNX, str(error))
 
 
-def _store_graph(model: ir.Model, store: MemoryStore) -> StoredGraph:
-    skeleton = model.clone()
+def store_onnx(model: ir.Model, store: MemoryStore) -> StoredGraph:
+    """Raises ModelError for operators that only MXNet has."""
+    skeleton = expand_native(model).clone()
     # Node names must be unique too, and this way a runtime's complaint names a tensor that users know.
     for node in skeleton.graph.all_nodes():
         node.name = next((value.name for value in node.outputs if value.name), None)
     weights = {}
     for value in skeleton.graph.initializers.values():
         tensor, name = value.const_value, name_of(value)
-        if (
-            tensor is not None
-            and tensor.dtype != ir.DataType.STRING
-            and tensor.nbytes >= _MIN_WEIGHT_FILE_BYTES
-        ):
-            weights[name] = store.add(tensor.tobytes())
+        if tensor is not None and dtype_name(value) and tensor.nbytes >= _MIN_WEIGHT_FILE_BYTES:
+            weights[name] = store.add(tensor.numpy())
             value.const_value = ir.ExternalTensor(
                 weights[name], 0, tensor.nbytes, tensor.dtype, shape=ir.Shape(tensor.shape.numpy()), name=name
             )

@@ -1,27 +1,28 @@
 """Proves, before a bundle is written, that its halves compute what the whole model does."""
 
+import logging
+
 import cv2
 import numpy as np
-import onnx_ir as ir
 
+from splitwire_cloud.mxnet_runtime import MxnetRuntime
 from splitwire_common.codecs import Codec
 from splitwire_common.errors import FrameError, ModelError, RuntimeUnavailableError
 from splitwire_common.files import FileStore
-from splitwire_common.manifest import Manifest, Route
-from splitwire_common.net import ONNX, Net
+from splitwire_common.manifest import Manifest, Route, WholeModel
+from splitwire_common.net import MXNET, ONNX, Net
 from splitwire_common.runtimes.base import Runtime, RuntimeOptions
-from splitwire_common.runtimes.onnx_graph import assemble_onnx
-from splitwire_common.runtimes.onnx_runtime import OnnxRuntime, open_session
+from splitwire_common.runtimes.onnx_runtime import OnnxRuntime
 from splitwire_common.spec import InputSpec
-from splitwire_common.tensors import Array, Tensors, check_finite, format_shape
-from splitwire_splitter.graph.pixel_input import scale_pixels
-from splitwire_splitter.prepare import PreparedModel
+from splitwire_common.tensors import Array, Tensors, check_finite
+from splitwire_splitter.comparison import OTHER_KERNELS, SAME_KERNELS, difference
+from splitwire_splitter.whole import open_mxnet_original, open_plain_onnx, whole_input
 
-# Both are fractions of a tensor's largest magnitude. Other kernels add in another order.
-_SAME_KERNELS = 1e-4
-OTHER_KERNELS = 2e-3
+logger = logging.getLogger(__name__)
+
 # Half of an 8-bit step over a range that is twice the largest magnitude.
 _QUANTISED = 1 / 255 + OTHER_KERNELS
+_NOT_WRITTEN = "the halves do not equal the whole model, so no bundle was written"
 
 
 def probe_pixels(spec: InputSpec) -> Array:
@@ -35,29 +36,53 @@ def probe_pixels(spec: InputSpec) -> Array:
     return pixels
 
 
-def check_halves(prepared: PreparedModel, top: Net, bottom: Net, store: FileStore) -> dict[str, Array]:
-    """Raises ModelError unless bottom(top(x)) equals the imported model. Returns the crossing tensors.
+def run_whole(whole: WholeModel, spec: InputSpec, store: FileStore) -> dict[str, Array]:
+    """The outputs for the probe. Raises ModelError if the imported graph does not equal its MXNet source."""
+    inputs = whole_input(whole, probe_pixels(spec), spec)
+    if whole.onnx is None:
+        return open_mxnet_original(whole, store)(inputs)
+    outputs = open_plain_onnx("the whole model", whole.onnx, store)(inputs)
+    if whole.mxnet is not None:
+        try:
+            native = open_mxnet_original(whole, store)(inputs)
+        except RuntimeUnavailableError as error:
+            logger.info("the import was not compared with MXNet itself: %s", error)
+        else:
+            native = {name: array.astype(outputs[name].dtype) for name, array in native.items()}
+            if problem := difference(native, outputs, OTHER_KERNELS, whole.selected_outputs):
+                raise ModelError(f"the imported graph does not equal the model in MXNet: {problem}")
+    return outputs
 
-    Graph optimisation is off: it differs between the whole and the halves, and behind a TopK or an NMS
-    the last digit can decide which boxes come out.
-    """
-    pixels = probe_pixels(prepared.spec.input)
-    whole_input = scale_pixels(pixels, prepared.spec.input).astype(prepared.original_input.dtype, copy=False)
-    reference = prepared.original.clone()
-    reference.ir_version = min(reference.ir_version, prepared.model.ir_version)
-    whole_bytes = ir.to_proto(reference).SerializeToString()
-    expected = _run_plainly("the whole model", whole_bytes, {prepared.original_input.name: whole_input})
-    del whole_bytes
-    crossing = _run_plainly("the top net", _assemble(top, store), {top.inputs[0].name: pixels})
+
+def run_top(top: Net, spec: InputSpec, store: FileStore) -> dict[str, Array]:
+    """The crossing tensors for the probe."""
+    crossing = open_plain_onnx("the top net", top.graphs[ONNX], store)(
+        {top.inputs[0].name: probe_pixels(spec)}
+    )
     try:
         for name, array in crossing.items():
             check_finite(name, array)
     except FrameError as error:
         raise ModelError(f"on a test picture, {error}. If it is a mask, cut elsewhere.") from error
-    actual = _run_plainly("the bottom net", _assemble(bottom, store), crossing)
-    if problem := difference(expected, actual, _SAME_KERNELS):
-        raise ModelError(f"the halves do not equal the whole model, so no bundle was written: {problem}")
     return crossing
+
+
+def checked_bottom(
+    bottom: Net, crossing: Tensors, expected: Tensors, whole: WholeModel, store: FileStore
+) -> Net:
+    """Raises ModelError unless it gives the expected outputs. An MXNet graph that does not is dropped."""
+    if ONNX in bottom.graphs:
+        actual = open_plain_onnx("the bottom net", bottom.graphs[ONNX], store)(crossing)
+        if problem := difference(expected, actual, SAME_KERNELS):
+            raise ModelError(f"{_NOT_WRITTEN}: {problem}")
+    if MXNET in bottom.graphs and (problem := _mxnet_problem(bottom, crossing, expected, whole, store)):
+        bottom = bottom.without_graph(MXNET, f"on a test picture, {problem}")
+    if not bottom.graphs:
+        raise ModelError(f"no runtime can run the bottom net: {'; '.join(bottom.unsupported.values())}")
+    for missing, reason in bottom.unsupported.items():
+        runtime = "MXNet" if missing == ONNX else "ONNX Runtime"
+        logger.warning("only %s will run this bottom net: %s", runtime, reason)
+    return bottom
 
 
 def check_route(manifest: Manifest, route: Route, crossing: Tensors, store: FileStore) -> None:
@@ -65,9 +90,9 @@ def check_route(manifest: Manifest, route: Route, crossing: Tensors, store: File
     codec = Codec(manifest, route)
     pixels = {route.top.inputs[0].name: probe_pixels(manifest.spec.input)}
     delivered = codec.decode(codec.encode(run_once(OnnxRuntime, route.top, store, pixels)))
-    # Rounding in the optimised graph may tip an index or a comparison; the check above covers those.
-    floats = {name: array for name, array in crossing.items() if array.dtype.kind == "f"}
-    if problem := difference(floats, delivered, _QUANTISED if route.quantised else OTHER_KERNELS):
+    if problem := difference(
+        crossing, delivered, _QUANTISED if route.quantised else OTHER_KERNELS, route.top.selected_outputs
+    ):
         raise ModelError(f"route {route.name!r} does not deliver the crossing tensors: {problem}")
 
 
@@ -79,38 +104,14 @@ def run_once(kind: type[Runtime], net: Net, store: FileStore, inputs: Tensors) -
         runtime.close()
 
 
-def difference(expected: Tensors, actual: Tensors, tolerance: float) -> str | None:
-    """Describes the first tensor that is further off than `tolerance` times its largest magnitude."""
-    for name, wanted in expected.items():
-        if name not in actual:
-            return f"tensor {name!r} is missing"
-        found = actual[name]
-        if found.shape != wanted.shape or found.dtype != wanted.dtype:
-            return (
-                f"tensor {name!r} is {found.dtype} {format_shape(found.shape)}, "
-                f"not {wanted.dtype} {format_shape(wanted.shape)}"
-            )
-        allowed = 0.0
-        if wanted.dtype.kind == "f":
-            rounding = 8 * float(np.finfo(wanted.dtype).eps)
-            allowed = (tolerance + rounding) * float(np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-3))
-        wrong = ~np.isclose(found, wanted, rtol=0, atol=allowed, equal_nan=True)
-        if wrong.any():
-            largest = np.abs(found[wrong].astype(float) - wanted[wrong]).max()
-            return f"{wrong.sum():,} values of tensor {name!r} are off, by up to {largest:.3g}"
-    return None
-
-
-def _assemble(net: Net, store: FileStore) -> bytes:
-    return assemble_onnx(net, net.graphs[ONNX], store)
-
-
-def _run_plainly(what: str, model: bytes, inputs: Tensors) -> dict[str, Array]:
+def _mxnet_problem(
+    bottom: Net, crossing: Tensors, expected: Tensors, whole: WholeModel, store: FileStore
+) -> str | None:
     try:
-        session = open_session(model, RuntimeOptions(), optimise=False)
-        names = [output.name for output in session.get_outputs()]
-        return dict(zip(names, session.run(names, dict(inputs)), strict=True))
+        actual = run_once(MxnetRuntime, bottom, store, crossing)
     except RuntimeUnavailableError as error:
-        raise ModelError(f"{what} cannot be checked: {error}") from error
-    except Exception as error:  # ONNX Runtime's exception classes share no other base.
-        raise ModelError(f"{what} fails on a test picture: {error}") from error
+        logger.info("the bottom net's MXNet graph could not be checked here: %s", error)
+        return None
+    except FrameError as error:
+        return str(error)
+    return difference(expected, actual, OTHER_KERNELS, whole.selected_outputs)

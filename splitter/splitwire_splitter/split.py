@@ -1,20 +1,17 @@
 """Splits a model and writes its bundle."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 
 import onnx_ir as ir
 
-from splitwire_cloud.mxnet_runtime import MxnetRuntime
 from splitwire_common.bundle import is_bundle, write_bundle
-from splitwire_common.errors import FrameError, RuntimeUnavailableError, UsageError
+from splitwire_common.errors import UsageError
 from splitwire_common.files import MemoryStore
+from splitwire_common.heads import Postprocessor
 from splitwire_common.manifest import Manifest, Route, StoredCut
 from splitwire_common.net import MXNET, Net
 from splitwire_common.progress import Progress, no_progress
-from splitwire_common.runtimes.onnx_runtime import OnnxRuntime
-from splitwire_common.tensors import Tensors
 from splitwire_splitter.graph.batching import free_batch_axis
 from splitwire_splitter.graph.cuts import Cut, choose_cut
 from splitwire_splitter.graph.features import feature_maps
@@ -22,10 +19,9 @@ from splitwire_splitter.graph.halves import bottom_half, top_half
 from splitwire_splitter.graph.quantise import quantise_outputs
 from splitwire_splitter.mxnet_export import LoweringError, store_mxnet
 from splitwire_splitter.onnx_export import onnx_net
-from splitwire_splitter.parity import OTHER_KERNELS, check_halves, check_route, difference, run_once
+from splitwire_splitter.parity import check_route, checked_bottom, run_top, run_whole
 from splitwire_splitter.prepare import ModelSource, PreparedModel, prepare
-
-logger = logging.getLogger(__name__)
+from splitwire_splitter.whole import store_whole
 
 _STEPS = 5
 
@@ -62,22 +58,30 @@ def build_bundle(
     bottom_model = bottom_half(prepared.model, cut)
     for half in (plain_top, quantising_top, bottom_model):
         free_batch_axis(half)
-    lossless = Route(name="lossless", cut=0, codec="lossless", top=onnx_net(plain_top, store))
+    lossless = Route(name="lossless", cut=0, codec="lossless", top=_in_both_formats(plain_top, store))
     int8 = Route(name="int8", cut=0, codec="int8", top=onnx_net(quantising_top, store), quantised=quantised)
-    bottom = onnx_net(bottom_model, store)
+    bottom = _in_both_formats(bottom_model, store)
+    whole, spec = store_whole(prepared, store), prepared.spec
 
-    progress("Checking the halves against the whole", 2, _STEPS)
-    crossing = check_halves(prepared, lossless.top, bottom, store)
-    progress("Lowering the bottom net to MXNet", 3, _STEPS)
-    bottom = _with_mxnet(bottom, bottom_model, crossing, store)
+    progress("Running the whole model", 2, _STEPS)
+    expected = run_whole(whole, spec.input, store)
+    if spec.head:
+        spec = Postprocessor(spec, prepared.outputs).check_probe(expected)
+    progress("Checking the halves against it", 3, _STEPS)
+    crossing = run_top(lossless.top, spec.input, store)
+    bottom = checked_bottom(bottom, crossing, expected, whole, store)
 
-    graphs = [graph for net in (int8.top, lossless.top, bottom) for graph in net.graphs.values()]
+    graphs = [
+        *(graph for net in (int8.top, lossless.top, bottom) for graph in net.graphs.values()),
+        *whole.graphs,
+    ]
     manifest = Manifest(
         source=source_name.encode(errors="replace").decode(),
-        spec=prepared.spec,
+        spec=spec,
         total_macs=prepared.cuts.total_macs,
         cuts=(StoredCut(edge_macs=cut.edge_macs, bottom=bottom),),
         routes=(int8, lossless),
+        whole=whole,
         file_sizes={sha256: len(store.read(sha256)) for graph in graphs for sha256 in sorted(graph.files)},
     )
     for route in manifest.routes:
@@ -85,23 +89,12 @@ def build_bundle(
     return manifest, store
 
 
-def _with_mxnet(bottom: Net, model: ir.Model, crossing: Tensors, store: MemoryStore) -> Net:
-    """Adds the MXNet graph, or the reason why there is none."""
+def _in_both_formats(model: ir.Model, store: MemoryStore) -> Net:
+    net = onnx_net(model, store)
     try:
-        lowered = bottom.model_copy(update={"graphs": bottom.graphs | {MXNET: store_mxnet(model, store)}})
-        actual = run_once(MxnetRuntime, lowered, store, crossing)
-    except RuntimeUnavailableError as error:
-        logger.warning("the bottom net's MXNet graph could not be checked here: %s", error)
-        return lowered
-    except (LoweringError, FrameError) as error:
-        reason = str(error)
-    else:
-        problem = difference(run_once(OnnxRuntime, bottom, store, crossing), actual, OTHER_KERNELS)
-        if problem is None:
-            return lowered
-        reason = f"on a test picture it disagreed with ONNX Runtime: {problem}"
-    logger.warning("only ONNX Runtime will run this bottom net, not MXNet: %s", reason)
-    return bottom.model_copy(update={"unsupported": {MXNET: reason}})
+        return net.with_graph(MXNET, store_mxnet(model, store))
+    except LoweringError as error:
+        return net.without_graph(MXNET, str(error))
 
 
 def _require_spec(prepared: PreparedModel) -> None:

@@ -1,6 +1,3 @@
-import json
-import zipfile
-
 import numpy as np
 import pytest
 
@@ -9,17 +6,7 @@ from splitwire_common.bundle import Bundle
 from splitwire_common.codecs import Codec
 from splitwire_common.files import atomic_write
 from splitwire_common.limits import MAX_MANIFEST_BYTES
-
-
-def rewritten(source, target, change):
-    with zipfile.ZipFile(source) as archive:
-        members = {name: archive.read(name) for name in archive.namelist()}
-    manifest = json.loads(members.pop("manifest.json"))
-    change(manifest, members)
-    with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, content in ({"manifest.json": json.dumps(manifest)} | members).items():
-            archive.writestr(name, content)
-    return target
+from tests.graphs import rewritten
 
 
 def open_fully(path):

@@ -10,24 +10,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from splitwire._cli import main
 from tests.graphs import cell_box, scene
 from tests.servers import ServerProcess, free_address, run_cli, wait_until
-
-
-@pytest.fixture
-def cli(capsys):
-    """The command line in this process. Gives the status, the lines of stdout, and stderr."""
-
-    def run(*arguments):
-        try:
-            status = main(list(map(str, arguments)))
-        except SystemExit as error:
-            status = error.code
-        out, err = capsys.readouterr()
-        return status, out.splitlines(), err
-
-    return run
 
 
 @pytest.fixture

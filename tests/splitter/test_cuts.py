@@ -6,7 +6,6 @@ import pytest
 import splitwire
 from splitwire import CutError, ModelError, SpecError, UsageError
 from splitwire_common.bundle import Bundle
-from splitwire_common.net import ONNX
 from splitwire_common.runtimes.onnx_graph import assemble_onnx
 from splitwire_common.runtimes.onnx_runtime import OnnxRuntime
 from splitwire_splitter import split as split_module
@@ -107,7 +106,7 @@ def run_halves(path, pixels):
         bottom = bundle.manifest.cuts[0].bottom
         for net in (route.top, bottom):
             if all(output.shape is not None for output in net.outputs):
-                onnx.checker.check_model(assemble_onnx(net, net.graphs[ONNX], bundle), full_check=True)
+                onnx.checker.check_model(assemble_onnx(net, bundle), full_check=True)
         crossing = run_once(OnnxRuntime, route.top, bundle, {"pixels": pixels})
         return run_once(OnnxRuntime, bottom, bundle, crossing)
 
@@ -270,14 +269,15 @@ def test_the_top_net_scales_each_channel_in_the_models_own_order(layout, tmp_pat
     [
         ("float[1,3,H,W] x", "", {}, UsageError, "no fixed size; give one with --input-size"),
         ("float[1,3,8,8] x", "", {"input_size": 16}, SpecError, "fixed at 8x8"),
-        ("float[1,8,8,3] x", "", {}, SpecError, "does not hold RGB pictures in NCHW"),
-        ("uint8[1,3,8,8] x", "", {}, SpecError, "takes bare pixels"),
+        ("float[1,8,8,3] x", "", {"spec": 'input.layout = "NCHW"'}, SpecError, "needs.*layout = 'NHWC'"),
+        ("float[1,4,8,8] x", "", {}, SpecError, "does not hold RGB pictures in NCHW"),
+        ("uint8[1,3,8,8] x", "", {}, SpecError, "contradicts the model.*divisor = 1.0"),
         ("float[1,3,8,8] x", "b = Neg(y)", {}, ModelError, "has a cycle"),
         ("float[1,3,8,8] x", "b = Shape()", {}, ModelError, "cannot take 0 inputs"),
         ("int8[1,3,8,8] x", "", {"spec": "input.divisor = 1"}, ModelError, "cannot hold 0 to 255"),
         ("float[4,3,8,8] x", "", {}, ModelError, "fixed batch of 4"),
         ("float[1,9] x", "", {}, ModelError, "four axes"),
-        ("float[1,3,8,8] x, float[2] size", "", {}, ModelError, "has 2: 'x', 'size'"),
+        ("float[1,3,8,8] x, float[2] size", "", {}, ModelError, "has 2: 'x'.*'size'.*input.constants"),
         ("float[1,3,8,8] x", "b = Add(a, ghost)", {}, ModelError, "nothing in it makes: 'ghost'"),
         ("float[1,3,8,8] x", "n = Neg(a)  b = Log(n)", {"cut": "b"}, ModelError, "'b' holds NaN"),
         ("float[1,3,8,8] x", "f = Flatten(a)  b = Add(a, f)", {}, ModelError, "Add node that makes 'b'"),

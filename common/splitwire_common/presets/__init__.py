@@ -9,7 +9,7 @@ import pydantic
 from splitwire_common.errors import SpecError, UsageError
 from splitwire_common.files import read_text
 from splitwire_common.schema import describe, suggest
-from splitwire_common.spec import ModelSpec
+from splitwire_common.spec import InputSpec, ModelSpec
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -30,7 +30,8 @@ def load_preset(name: str) -> ModelSpec:
     return load_spec(_PRESET_FOLDER / f"{name}.toml")
 
 
-def load_spec(path: Path) -> ModelSpec:
+def load_spec(path: Path, base: ModelSpec | None = None) -> ModelSpec:
+    """The file's keys overrule those of the preset that it extends, or else those of `base`."""
     try:
         table = tomllib.loads(read_text(path))
         if not table:
@@ -41,8 +42,11 @@ def load_spec(path: Path) -> ModelSpec:
         if isinstance(table.get("labels"), str):
             table["labels"] = load_labels(path.parent / table["labels"])
         if "extends" in table:
-            table = _overlay(load_preset(str(table.pop("extends"))).model_dump(), table)
-        return ModelSpec.model_validate(table)
+            base = load_preset(str(table.pop("extends")))
+        spec = ModelSpec.model_validate(_overlay(base.model_dump(), table) if base else table)
+        # Which input keys the file itself sets decides whether a model's graph may overrule them.
+        own_input = InputSpec.model_construct(set(table.get("input", ())), **dict(spec.input))
+        return spec.model_copy(update={"input": own_input})
     except OSError as error:
         raise SpecError(f"cannot read the spec {path}: {error.strerror}") from error
     except pydantic.ValidationError as error:

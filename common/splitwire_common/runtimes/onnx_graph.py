@@ -1,4 +1,4 @@
-"""Turns a stored ONNX graph back into a self-contained model."""
+"""Reads a stored ONNX graph, whose large weights are external data: files of the bundle."""
 
 from collections.abc import Iterable, Sequence
 
@@ -6,26 +6,46 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from splitwire_common.errors import BundleError, TensorError
-from splitwire_common.files import FileStore
-from splitwire_common.net import Net, StoredGraph
+from splitwire_common.files import Content, FileStore
+from splitwire_common.net import ONNX, Net, StoredGraph
 from splitwire_common.tensors import TensorSpec, check_names
 
 
-def assemble_onnx(net: Net, graph: StoredGraph, store: FileStore) -> bytes:
-    """The serialised model with its weights inside, checked against what `net` declares."""
+def read_onnx_graph(net: Net, store: FileStore) -> onnx.ModelProto:
+    """The graph without its weights, checked against what `net` declares."""
+    graph = net.graphs[ONNX]
     try:
-        model = onnx.ModelProto.FromString(store.read(graph.graph))
+        model = onnx.ModelProto.FromString(bytes(store.read(graph.graph)))
         _check_interface(model.graph.input, net.inputs)
         _check_interface(model.graph.output, net.outputs)
-        external = [t for t in model.graph.initializer if t.data_location == onnx.TensorProto.EXTERNAL]
-        check_names(graph.weights, {tensor.name for tensor in external})
-    except (DecodeError, TensorError) as error:
-        raise BundleError(f"the bundle's ONNX graph disagrees with its manifest: {error}") from error
-    for tensor in external:
+        locations = {
+            tensor.name: onnx.external_data_helper.ExternalDataInfo(tensor).location
+            for tensor in _external(model)
+        }
+        check_names(graph.weights, locations)
+        if locations != graph.weights:
+            raise TensorError("a weight lies in another file")
+    except (DecodeError, TensorError, ValueError) as error:
+        raise BundleError(f"the bundle's ONNX graph disagrees with its manifest: {error!s:.1000}") from error
+    return model
+
+
+def weight_files(graph: StoredGraph, store: FileStore) -> dict[str, Content]:
+    return {sha256: store.read(sha256) for sha256 in set(graph.weights.values())}
+
+
+def assemble_onnx(net: Net, store: FileStore) -> bytes:
+    """The serialised model with its weights inside."""
+    model = read_onnx_graph(net, store)
+    for tensor in _external(model):
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")
-        tensor.raw_data = store.read(graph.weights[tensor.name])
+        tensor.raw_data = bytes(store.read(net.graphs[ONNX].weights[tensor.name]))
     return model.SerializeToString()
+
+
+def _external(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+    return [tensor for tensor in model.graph.initializer if tensor.data_location == onnx.TensorProto.EXTERNAL]
 
 
 def _check_interface(values: Iterable[onnx.ValueInfoProto], specs: Sequence[TensorSpec]) -> None:

@@ -1,9 +1,12 @@
 """ONNX Runtime: the edge's CPU runtime, and the cloud's second one."""
 
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from splitwire_common.errors import RuntimeUnavailableError
-from splitwire_common.files import FileStore
+from splitwire_common.files import Content, FileStore
 from splitwire_common.net import ONNX, StoredGraph
 from splitwire_common.runtimes.base import Runtime, RuntimeOptions
 from splitwire_common.tensors import Array, Tensors
@@ -12,8 +15,14 @@ _CUDA = "CUDAExecutionProvider"
 _FATAL_ONLY = 4
 
 
-def open_session(model: bytes, options: RuntimeOptions, *, optimise: bool = True) -> Any:
-    """An InferenceSession on exactly the device asked for."""
+def open_session(
+    model: bytes,
+    options: RuntimeOptions,
+    files: Mapping[str, Content] | None = None,
+    *,
+    optimise: bool = True,
+) -> Any:
+    """An InferenceSession on exactly the device asked for. `files` hold the model's external data."""
     import onnxruntime
 
     settings = onnxruntime.SessionOptions()
@@ -22,7 +31,12 @@ def open_session(model: bytes, options: RuntimeOptions, *, optimise: bool = True
     settings.intra_op_num_threads = options.threads or 0
     # Threads that spin between frames take the cores from the other stages of the pipeline.
     settings.add_session_config_entry("session.force_spinning_stop", "1")
+    if files:
+        buffers = [np.frombuffer(content, np.uint8) for content in files.values()]
+        settings.add_external_initializers_from_files_in_memory(list(files), buffers, list(map(len, buffers)))
     if not optimise:
+        # Such a session runs once or twice, so an arena would only hold on to memory.
+        settings.enable_cpu_mem_arena = False
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     on_gpu = options.gpu_index is not None
     no_gpu = RuntimeUnavailableError(
@@ -46,9 +60,10 @@ class OnnxRuntime(Runtime):
     graph_format = ONNX
 
     def _open(self, graph: StoredGraph, store: FileStore, options: RuntimeOptions) -> None:
-        from splitwire_common.runtimes.onnx_graph import assemble_onnx
+        from splitwire_common.runtimes.onnx_graph import read_onnx_graph, weight_files
 
-        self._session = open_session(assemble_onnx(self.net, graph, store), options)
+        model = read_onnx_graph(self.net, store).SerializeToString()
+        self._session = open_session(model, options, weight_files(graph, store))
         self._output_names = [spec.name for spec in self.net.outputs]
 
     def _run(self, inputs: Tensors) -> dict[str, Array]:

@@ -6,11 +6,19 @@ import os
 import sys
 from collections.abc import Sequence
 
-from splitwire._cli import demo, detect, inspect, serve, split
+from splitwire._cli import demo, detect, export, inspect, serve, split, verify
 from splitwire._cli.console import ReportedError, print_error, start_logging
 from splitwire_common.errors import SplitwireError, UsageError
 
-_COMMANDS = {"demo": demo, "inspect": inspect, "split": split, "serve": serve, "detect": detect}
+_COMMANDS = {
+    "demo": demo,
+    "inspect": inspect,
+    "split": split,
+    "verify": verify,
+    "export": export,
+    "serve": serve,
+    "detect": detect,
+}
 _INTERRUPTED = 130
 
 

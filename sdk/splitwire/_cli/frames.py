@@ -58,6 +58,10 @@ def decoded(frames: Iterable[SourceFrame]) -> Iterator[SourceFrame]:
         yield dataclasses.replace(frame, content=content)
 
 
+def title_of(frame: SourceFrame) -> str:
+    return frame.source + ("" if frame.index is None else f", frame {frame.index}")
+
+
 def print_json(frame: SourceFrame, outcome: Outcome) -> None:
     identity = {"source": frame.source} | ({} if frame.index is None else {"frame": frame.index})
     print(
@@ -68,7 +72,7 @@ def print_json(frame: SourceFrame, outcome: Outcome) -> None:
 
 
 def print_text(frame: SourceFrame, outcome: Outcome, title: str | None = None) -> None:
-    title = title or frame.source + ("" if frame.index is None else f", frame {frame.index}")
+    title = title or title_of(frame)
     if not isinstance(outcome, Detections):
         print_error(str(outcome) if isinstance(outcome, ImageError) else f"{title}: {outcome}")
         return

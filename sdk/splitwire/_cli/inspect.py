@@ -16,9 +16,7 @@ _MAX_TENSORS_IN_ROW = 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model", metavar="MODEL|BUNDLE", help="an .onnx file, facebook/detr-resnet-50, or a bundle"
-    )
+    parser.add_argument("model", metavar="MODEL|BUNDLE", help="a model as for `split`, or a bundle")
     add_model_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
@@ -63,11 +61,7 @@ def describe_bundle(path: Path) -> dict[str, Any]:
         ],
         "routes": [
             route.model_dump(include={"name", "kind", "cut", "codec"})
-            | {
-                "download_bytes": sum(
-                    manifest.file_sizes[f] for g in route.top.graphs.values() for f in g.files
-                )
-            }
+            | {"download_bytes": sum(manifest.file_sizes[f] for f in route.top.graphs["onnx"].files)}
             for route in manifest.routes
         ],
     }
@@ -107,7 +101,10 @@ def _describe_model(args: argparse.Namespace) -> dict[str, Any]:
     from splitwire_splitter.graph.cuts import choose_cut
     from splitwire_splitter.prepare import ModelSource, prepare
 
-    prepared = prepare(ModelSource(args.model, args.weights, args.preset, args.spec, None, args.input_size))
+    prepared = prepare(
+        ModelSource(args.model, args.weights, args.preset, args.spec, None, args.input_size),
+        structure_only=True,
+    )
     cuts = prepared.cuts.legal_cuts()
     try:
         default = list(choose_cut(cuts, args.max_edge_share).names)

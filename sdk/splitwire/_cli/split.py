@@ -10,7 +10,11 @@ from splitwire._split import split
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="an .onnx file, or facebook/detr-resnet-50")
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        help="an .onnx, a Darknet .cfg, an MXNet -symbol.json, or facebook/detr-resnet-50",
+    )
     add_model_arguments(parser)
     parser.add_argument("--labels", type=Path, metavar="FILE", help="class names, one a line")
     parser.add_argument(

@@ -1,6 +1,6 @@
 """Finds, checks and chooses cuts. A cut is a set of nodes that is closed under ancestors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,10 +34,20 @@ class Cut:
 
 
 class CutFinder:
-    """For a normalised graph whose first `fixed_nodes` nodes, the preprocessing, stay in the top net."""
+    """For a normalised graph whose first `fixed_nodes` nodes, the preprocessing, stay in the top net.
 
-    def __init__(self, graph: ir.Graph, fixed_nodes: int = 0) -> None:
+    `why_not_on_edge` gives a reason for each node that has to stay in the bottom net.
+    """
+
+    def __init__(
+        self, graph: ir.Graph, fixed_nodes: int, why_not_on_edge: Callable[[ir.Node], str | None]
+    ) -> None:
         nodes = list(graph)
+        self._cloud_only = {
+            index: f"the {node.op_type} node {node.outputs[0].name!r} would be in the top net, but {reason}"
+            for index, node in enumerate(nodes)
+            if (reason := why_not_on_edge(node))
+        }
         self._constants = set(graph.initializers)
         self._fixed = (1 << fixed_nodes) - 1
         self._node_count = len(nodes)
@@ -100,6 +110,9 @@ class CutFinder:
     def _cut(self, top_nodes: int) -> Cut:
         if top_nodes.bit_count() == self._node_count:
             raise CutError("that leaves nothing for the bottom net")
+        for index, problem in self._cloud_only.items():
+            if top_nodes >> index & 1:
+                raise CutError(problem)
         in_top = self._membership(top_nodes)
         crossing = []
         for index in np.unique(self._read_value[in_top[self._read_from] & ~in_top[self._read_by]]):
@@ -134,7 +147,12 @@ class CutFinder:
     def _names_in(self, entry: str) -> list[str]:
         if entry in self._maker:
             return [entry]
-        return [part if part in self._maker else part.strip() for part in entry.split(",")]
+        parts = [part if part in self._maker else part.strip() for part in entry.split(",")]
+        # MXNet's get_internals() appends this to a node's name.
+        bare = [part.removesuffix("_output") for part in parts]
+        return [
+            b if p not in self._maker and b in self._maker else p for p, b in zip(parts, bare, strict=True)
+        ]
 
     def _why_unknown(self, name: str) -> str:
         if name in self._constants:

@@ -13,10 +13,11 @@ from onnx_ir.passes import common as passes
 from splitwire_common.errors import ModelError
 from splitwire_splitter.graph.builder import IR_VERSION, OPSET
 from splitwire_splitter.graph.folding import infer_and_fold
-from splitwire_splitter.graph.values import name_of, values_read_by
+from splitwire_splitter.graph.values import constant_of, name_of, static_shape, values_read_by
 
 # The version converter needs the values of small constants; of weights it needs only the shapes.
 _MAX_CONVERTED_CONSTANT_SIZE = 256
+_RESIZE_GOT_MODES = 11
 
 
 def normalise(source: ir.Model, input_shapes: Mapping[str, tuple[int, ...]]) -> ir.Model:
@@ -29,9 +30,15 @@ def normalise(source: ir.Model, input_shapes: Mapping[str, tuple[int, ...]]) -> 
     except (ir.passes.PassError, RuntimeError, ValueError) as error:
         raise ModelError(f"the model's graph is malformed: {error.__cause__ or error}") from error
     _forget_shapes(model.graph)
+    version = model.opset_imports.get("", OPSET)
     model = _upgrade(model)
     passes.RemoveUnusedNodesPass()(model)
     infer_and_fold(model)
+    for node in model.graph.all_nodes():
+        if node.op_type == "Resize" and version < _RESIZE_GOT_MODES:
+            _keep_old_resizing(node)
+        elif node.op_type == "MaxPool" and node.attributes.get_int("ceil_mode"):
+            _pad_instead_of_rounding_up(node)
     remove_dead_code(model.graph)
     return model
 
@@ -47,6 +54,31 @@ def remove_dead_code(graph: ir.Graph) -> None:
             live.update(values_read_by(node))
     for name in [name for name, value in graph.initializers.items() if value not in live]:
         del graph.initializers[name]
+
+
+def _keep_old_resizing(node: ir.Node) -> None:
+    """What Upsample and the first Resize did, where the converter leaves the later defaults."""
+    scales = constant_of(node.inputs[2])
+    is_shrinking = scales is not None and (scales <= 1).all()
+    node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
+    node.attributes.add(ir.AttrString("nearest_mode", "ceil" if is_shrinking else "floor"))
+
+
+def _pad_instead_of_rounding_up(node: ir.Node) -> None:
+    """Runtimes disagree about a last window that starts in the padding; about plain padding they do not."""
+    before, after, get = static_shape(node.inputs[0]), static_shape(node.outputs[0]), node.attributes.get_ints
+    if not before or not after or max(get("dilations", [1])) > 1:
+        return
+    if node.attributes.get_string("auto_pad", "NOTSET") != "NOTSET":
+        return
+    count = len(before) - 2
+    begins = list(get("pads", [0] * count)[:count])
+    axes = zip(
+        before[2:], after[2:], get("kernel_shape", []), get("strides", [1] * count), begins, strict=True
+    )
+    ends = [max(0, (new - 1) * stride + kernel - old - begin) for old, new, kernel, stride, begin in axes]
+    node.attributes.add(ir.AttrInt64s("pads", begins + ends))
+    del node.attributes["ceil_mode"]
 
 
 def _fix_inputs(graph: ir.Graph, shapes: Mapping[str, tuple[int, ...]]) -> None:

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from splitwire_common.errors import ModelError, SpecError
+from splitwire_common.errors import ModelError
 from splitwire_common.spec import InputSpec
 from splitwire_common.tensors import Array
 from splitwire_splitter.graph.builder import GraphBuilder, tensor_value
@@ -17,11 +17,6 @@ def prepend_scaling(model: ir.Model, spec: InputSpec) -> int:
     (original,) = graph.inputs
     assert original.dtype is not None
     offset, factor = _offset_and_factor(spec)
-    if (offset.any() or (factor != 1).any()) and not original.dtype.is_floating_point():
-        raise SpecError(
-            f"the model's input {original.name!r} is {original.dtype.numpy()}, so it takes bare pixels; "
-            "remove divisor, mean and std from the spec"
-        )
     if not np.can_cast(np.uint8, original.dtype.numpy()):
         raise ModelError(
             f"the model's input {original.name!r} is {original.dtype.numpy()}, which cannot hold 0 to 255"
@@ -40,6 +35,8 @@ def prepend_scaling(model: ir.Model, spec: InputSpec) -> int:
         value = builder.op("Mul", value, builder.constant(factor), name="pixels.scaled")
     if original.dtype != ir.DataType.FLOAT:
         value = builder.op("Cast", value, to=original.dtype)
+    if original.shape is not None and len(original.shape) == 3:
+        value = builder.op("Squeeze", value, builder.constant([0], "int64"))
 
     added = list(graph)[node_count:]
     graph.remove(added)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from splitwire_common.bundle import is_bundle
 from splitwire_common.errors import ModelError, UsageError
 from splitwire_common.presets import load_preset
 from splitwire_splitter.importers.detr import build_detr, detr_labels
@@ -11,13 +12,30 @@ from splitwire_splitter.importers.hub import DETR_REPOSITORY, fetch_checkpoint
 from splitwire_splitter.importers.imported import ImportedModel
 from splitwire_splitter.importers.onnx_file import read_onnx
 
+KINDS = f"an .onnx file, a Darknet .cfg, an MXNet -symbol.json or {DETR_REPOSITORY}"
+_FRAMEWORK_SUFFIXES = (".caffemodel", ".engine", ".h5", ".pb", ".pt", ".pth", ".safetensors", ".tflite")
 
-def import_model(source: str, weights: Path | None) -> ImportedModel:
+
+def import_model(source: str, weights: Path | None, *, structure_only: bool = False) -> ImportedModel:
+    """With `structure_only`, an importer may leave the weights' values out."""
     if source == DETR_REPOSITORY:
         return _import_detr(weights or fetch_checkpoint(source))
     path = Path(source)
+    suffix = path.suffix.lower()
     if not path.is_file():
-        raise ModelError(f"there is no model file {source}; a model is an .onnx file or {DETR_REPOSITORY}")
+        raise ModelError(f"there is no model file {source}; a model is {KINDS}")
+    if suffix in (".cfg", ".weights"):
+        from splitwire_splitter.importers.darknet import import_darknet
+
+        return import_darknet(path, weights, structure_only=structure_only)
+    if suffix in (".json", ".params"):
+        from splitwire_splitter.importers.mxnet import import_mxnet
+
+        return import_mxnet(path, weights)
+    if is_bundle(path):
+        raise ModelError(f"{source} is a bundle, which is split already; a model is {KINDS}")
+    if suffix in _FRAMEWORK_SUFFIXES:
+        raise ModelError(f"splitwire does not read {suffix} files; export the model to ONNX first")
     if weights is not None:
         raise UsageError("an ONNX model names its own weights, so leave --weights out")
     return ImportedModel(lambda size: read_onnx(path))

@@ -1,0 +1,24 @@
+"""Write a bundle's halves as standalone files for stock MXNet or ONNX Runtime."""
+
+import argparse
+from pathlib import Path
+
+from splitwire._cli.console import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("bundle", type=Path, metavar="BUNDLE")
+    parser.add_argument("--format", choices=("mxnet", "onnx"), required=True)
+    parser.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="DIR", help="made if it is missing"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from splitwire_common.bundle import Bundle
+    from splitwire_splitter.export import export_halves
+
+    with Bundle(args.bundle) as bundle:
+        for path in export_halves(bundle, args.format, args.output):
+            print(printable(str(path)))
+    return 0

@@ -1,0 +1,92 @@
+"""Compare a bundle's split with the whole model, and for MXNet models with MXNet itself."""
+
+import argparse
+import dataclasses
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from splitwire._cli.console import print_error, print_table, printable, progress_bar
+from splitwire_common.errors import ImageError
+from splitwire_common.progress import Progress
+
+if TYPE_CHECKING:
+    from splitwire_common.spec import InputSpec
+    from splitwire_common.tensors import Array
+    from splitwire_splitter.verify import Check, Verification
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("bundle", type=Path, metavar="BUNDLE")
+    parser.add_argument(
+        "sources",
+        nargs="*",
+        metavar="IMAGES",
+        help="images, folders or videos (default: one synthetic picture)",
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(args: argparse.Namespace) -> int:
+    from splitwire_common.bundle import Bundle
+    from splitwire_splitter.parity import probe_pixels
+    from splitwire_splitter.verify import verify
+
+    unreadable: list[str] = []
+    with Bundle(args.bundle) as bundle, progress_bar() as progress:
+        spec = bundle.manifest.spec.input
+        if args.sources:
+            result = verify(bundle, _pictures(args.sources, spec, unreadable, progress))
+        else:
+            result = verify(bundle, [("the synthetic picture", probe_pixels(spec))])
+    if args.json:
+        print(json.dumps({"passed": result.passed, **dataclasses.asdict(result), "unreadable": unreadable}))
+    else:
+        _print_text(result, bool(args.sources))
+    return 0 if result.passed and not unreadable else 1
+
+
+def _pictures(
+    sources: list[str], spec: "InputSpec", unreadable: list[str], progress: Progress
+) -> "Iterator[tuple[str, Array]]":
+    from splitwire._cli.frames import decoded, title_of
+    from splitwire_common.preprocess import preprocess
+    from splitwire_edge.sources import list_files, read_frames
+
+    entries = list_files(sources)
+    for done, frame in enumerate(decoded(read_frames(entries))):
+        progress("Comparing", done, len(entries) if frame.index is None else 0)
+        if isinstance(frame.content, ImageError | Path):
+            print_error(str(frame.content))
+            unreadable.append(frame.source)
+        else:
+            yield title_of(frame), preprocess(frame.content, spec)[0]
+
+
+def _print_text(result: "Verification", has_sources: bool) -> None:
+    rows = [("route", "bottom net in", "compared with", "outputs", "boxes reproduced", "other boxes")]
+    rows += [(check.route, check.runtime, check.against, *_findings(check)) for check in result.checks]
+    print_table(rows, "<<<<>>")
+    print()
+    for what, reason in result.skipped.items():
+        print(printable(f"not checked: {what}: {reason}"))
+    for check in result.checks:
+        if check.problems:
+            print(
+                printable(
+                    f"{check.route} in {check.runtime}, against the {check.against}: {check.problems[0]}"
+                )
+            )
+    count = result.picture_count
+    pictures = f"{count} picture{'' if count == 1 else 's'}" if has_sources else "one synthetic picture"
+    print(f"{'passed' if result.passed else 'FAILED'} on {pictures}")
+
+
+def _findings(check: "Check") -> tuple[str, str, str]:
+    outputs = (
+        f"{len(check.problems)} differ" if check.problems else "quantised" if check.is_lossy else "equal"
+    )
+    share = f" ({check.boxes_reproduced / check.boxes_expected:.1%})" if check.boxes_expected else ""
+    reproduced = f"{check.boxes_reproduced} of {check.boxes_expected}{share}"
+    return outputs, reproduced, str(check.boxes_found - check.boxes_reproduced)

@@ -1,0 +1,86 @@
+"""Compares two runs of a model: their tensors, and their detections."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from splitwire_common.detections import Detections
+from splitwire_common.tensors import Array, Tensors, format_shape
+
+# Both are fractions of a tensor's largest magnitude. Other kernels add in another order.
+SAME_KERNELS = 1e-4
+OTHER_KERNELS = 2e-3
+MATCHING_IOU = 0.85
+
+_MIN_SHARE_OF_ROWS = 0.9
+_MAX_ROWS_SOUGHT = 200
+
+
+def difference(
+    expected: Tensors, actual: Tensors, tolerance: float, selected: Collection[str] = ()
+) -> str | None:
+    """Describes the first tensor that is further off than `tolerance` times its largest magnitude.
+
+    The rows of the `selected` tensors were chosen by a threshold, a sort or NMS. The last digit of a score
+    can reorder those and change a few, so most of them must be there, anywhere.
+    """
+    for name, wanted in expected.items():
+        if name not in actual:
+            return f"tensor {name!r} is missing"
+        found = actual[name]
+        may_differ_in_rows = name in selected and found.ndim == wanted.ndim
+        if found.dtype != wanted.dtype or (found.shape != wanted.shape and not may_differ_in_rows):
+            return (
+                f"tensor {name!r} is {found.dtype} {format_shape(found.shape)}, "
+                f"not {wanted.dtype} {format_shape(wanted.shape)}"
+            )
+        allowed = _allowed_error(wanted, tolerance)
+        if found.shape == wanted.shape:
+            wrong = ~np.isclose(found, wanted, rtol=0, atol=allowed, equal_nan=True)
+            if not wrong.any():
+                continue
+            if name not in selected:
+                largest = np.abs(found[wrong].astype(float) - wanted[wrong]).max()
+                return f"{wrong.sum():,} values of tensor {name!r} are off, by up to {largest:.3g}"
+        share = min(_share_of_rows(wanted, found, allowed), _share_of_rows(found, wanted, allowed))
+        if share < _MIN_SHARE_OF_ROWS:
+            return f"only {share:.0%} of the rows of tensor {name!r} match"
+    return None
+
+
+def count_reproduced(expected: Detections, actual: Detections) -> int:
+    """How many expected boxes have one of their class with an IoU above MATCHING_IOU. Each stands for one."""
+    is_free = np.ones(len(actual), bool)
+    others = actual.boxes.astype(np.float64)
+    areas = np.abs(others[:, 2:] - others[:, :2]).prod(axis=1)
+    for class_id, box in zip(expected.class_ids, expected.boxes.astype(np.float64), strict=True):
+        shared = np.maximum(np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2]), 0).prod(
+            axis=1
+        )
+        union = np.abs(box[2:] - box[:2]).prod() + areas - shared
+        # A box without an area can only be matched by itself.
+        overlaps = np.where(np.isclose(others, box).all(axis=1), 1, shared / np.maximum(union, 1e-12))
+        overlaps *= is_free & (actual.class_ids == class_id)
+        if overlaps.max(initial=0) > MATCHING_IOU:
+            is_free[overlaps.argmax()] = False
+    return int((~is_free).sum())
+
+
+def _allowed_error(wanted: Array, tolerance: float) -> float:
+    if wanted.dtype.kind != "f":
+        return 0.0
+    rounding = 8 * float(np.finfo(wanted.dtype).eps)
+    return (tolerance + rounding) * float(np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-3))
+
+
+def _share_of_rows(sought: Array, among: Array, allowed: float) -> float:
+    """The share of the distinct rows of `sought` that `among` has too. Padding rows thus count once."""
+    is_list = sought.ndim < 2 or (sought.ndim == 2 and len(sought) == len(among) == 1)
+    width = 1 if is_list else sought.shape[-1]
+    if sought.size == 0 or among.size == 0 or (not is_list and among.shape[-1] != width):
+        return float(sought.size == 0)
+    rows, others = (
+        np.unique(array.reshape(-1, width).astype(np.float64), axis=0) for array in (sought, among)
+    )
+    sample = rows[:: -(-len(rows) // _MAX_ROWS_SOUGHT)]
+    return float(np.mean([(np.abs(others - row) <= allowed).all(axis=1).any() for row in sample]))

@@ -1,0 +1,99 @@
+"""Writes a bundle's halves as files that need nothing of splitwire."""
+
+import contextlib
+import json
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from splitwire_cloud.mxnet_runtime import MxnetRuntime
+from splitwire_cloud.mxnet_symbol import escape
+from splitwire_common.bundle import Bundle
+from splitwire_common.errors import BundleError, ModelError, RuntimeUnavailableError
+from splitwire_common.files import atomic_write
+from splitwire_common.net import MXNET, ONNX, Net
+from splitwire_common.runtimes.onnx_graph import assemble_onnx
+from splitwire_common.runtimes.onnx_runtime import OnnxRuntime
+from splitwire_splitter.comparison import OTHER_KERNELS, difference
+from splitwire_splitter.mxnet_export import standalone
+from splitwire_splitter.mxnet_params import write_params
+from splitwire_splitter.parity import probe_pixels, run_once
+
+logger = logging.getLogger(__name__)
+
+DESCRIPTION_FILE = "split.json"
+_DESCRIPTION_VERSION = 1
+
+Writers = dict[str, Callable[[BinaryIO], object]]
+
+
+def export_halves(bundle: Bundle, graph_format: str, folder: Path) -> list[Path]:
+    """Writes all of the files or none. Raises ModelError if a half has no graph in this format."""
+    manifest = bundle.manifest
+    route = manifest.routes[manifest.route_index("lossless")]
+    halves = {"top": route.top, "bottom": manifest.cuts[route.cut].bottom}
+    for name, net in halves.items():
+        if graph_format not in net.graphs:
+            raise ModelError(
+                f"the {name} net has no {graph_format} form: {net.unsupported.get(graph_format)}"
+            )
+    bundle.verify()
+    if graph_format == MXNET:
+        _check_mxnet_top(bundle, route.top)
+
+    writers: Writers = {}
+    description: dict[str, Any] = {"format_version": _DESCRIPTION_VERSION, "format": graph_format}
+    for name, net in halves.items():
+        files = _onnx_files(name, net, bundle) if graph_format == ONNX else _mxnet_files(name, net, bundle)
+        writers |= files
+        inputs = [escape(spec.name) if graph_format == MXNET else spec.name for spec in net.inputs]
+        description[name] = {"files": list(files), "input_names": inputs}
+        description[name] |= net.model_dump(mode="json", include={"inputs", "outputs"})
+    description["spec"] = manifest.spec.model_dump(mode="json")
+    writers[DESCRIPTION_FILE] = lambda file: file.write(json.dumps(description, indent=2).encode() + b"\n")
+    _write_all(folder, writers)
+    return [folder / name for name in writers]
+
+
+def _onnx_files(name: str, net: Net, bundle: Bundle) -> Writers:
+    return {f"{name}.onnx": lambda file: file.write(assemble_onnx(net, bundle))}
+
+
+def _mxnet_files(name: str, net: Net, bundle: Bundle) -> Writers:
+    symbol, arrays = standalone(net.graphs[MXNET], bundle)
+    return {
+        f"{name}-symbol.json": lambda file: file.write(symbol.encode()),
+        f"{name}-0000.params": lambda file: write_params(file, arrays),
+    }
+
+
+def _check_mxnet_top(bundle: Bundle, top: Net) -> None:
+    """Splitting checked the bottom net's MXNet graph. The top net's is run for the first time here."""
+    pixels = {top.inputs[0].name: probe_pixels(bundle.manifest.spec.input)}
+    try:
+        actual = run_once(MxnetRuntime, top, bundle, pixels)
+    except RuntimeUnavailableError as error:
+        logger.info("the top net's MXNet graph could not be checked here: %s", error)
+        return
+    expected = run_once(OnnxRuntime, top, bundle, pixels)
+    if problem := difference(expected, actual, OTHER_KERNELS, top.selected_outputs):
+        raise ModelError(f"the top net is not right in MXNet, so nothing was written: {problem}")
+
+
+def _write_all(folder: Path, writers: Writers) -> None:
+    is_new = not folder.exists()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # Each file takes its name only when the block ends, and so when all of them are complete.
+        with contextlib.ExitStack() as stack:
+            for name, write in writers.items():
+                file = stack.enter_context(atomic_write(folder / name))
+                write(file)
+                file.flush()
+    except OSError as error:
+        raise BundleError(f"cannot write to {folder}: {error.strerror}") from error
+    finally:
+        if is_new:
+            with contextlib.suppress(OSError):
+                folder.rmdir()  # It succeeds only if nothing was written.

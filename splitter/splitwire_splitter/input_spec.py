@@ -1,0 +1,144 @@
+"""Reconciles a spec's [input] table with the input that a graph declares."""
+
+import logging
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import pydantic
+
+from splitwire_common.errors import ModelError, SpecError, UsageError
+from splitwire_common.schema import describe, suggest
+from splitwire_common.spec import InputSpec
+from splitwire_common.tensors import TensorSpec
+from splitwire_splitter.graph.values import name_of, spec_of
+
+logger = logging.getLogger(__name__)
+
+_CHANNEL_COUNTS = (1, 3)
+_UNSCALED = {"divisor": 1.0, "mean": (0.0,), "std": (1.0,)}
+
+
+def checked_size(size: int | tuple[int, int] | None) -> tuple[int, int] | None:
+    try:
+        return InputSpec.model_validate({"size": size}).size
+    except pydantic.ValidationError as error:
+        raise UsageError(f"the input size {size} is invalid: {describe(error)}") from error
+
+
+def fix_other_inputs(model: ir.Model, constants: Mapping[str, Any]) -> None:
+    """Turns inputs such as the picture's size into constants, in place."""
+    inputs = {name_of(value): value for value in model.graph.inputs if value.const_value is None}
+    for name, numbers in constants.items():
+        if name not in inputs:
+            raise SpecError(f"input.constants: the model has no input {name!r}{suggest(name, list(inputs))}")
+        declared = _declared(inputs[name])
+        try:
+            array = np.array(numbers, declared.dtype)
+            if declared.shape is not None:
+                # A free axis takes the size that the numbers have along it, or 1.
+                array = np.broadcast_to(
+                    array, np.broadcast_shapes([s or 1 for s in declared.shape], array.shape)
+                )
+            if not declared.fits(array.shape):
+                raise ValueError(f"they have the shape {array.shape}")
+        except (OverflowError, TypeError, ValueError) as error:
+            raise SpecError(
+                f"input.constants: the numbers do not fit the input {declared}: {error}"
+            ) from error
+        model.graph.inputs.remove(inputs[name])
+        inputs[name].const_value, inputs[name].shape = (
+            ir.tensor(array.copy(), name=name),
+            ir.Shape(array.shape),
+        )
+        model.graph.register_initializer(inputs[name])
+
+
+def image_input(model: ir.Model) -> TensorSpec:
+    """With three or four axes, and None for each that is free."""
+    inputs = [_declared(value) for value in model.graph.inputs if value.const_value is None]
+    if len(inputs) != 1:
+        raise ModelError(
+            f"the picture must be a model's only input, and this one has {len(inputs)}: "
+            f"{', '.join(map(str, inputs))}. Give the others fixed values under [input.constants] in a spec."
+        )
+    declared = (
+        inputs[0] if inputs[0].shape is not None else inputs[0].model_copy(update={"shape": (None,) * 4})
+    )
+    assert declared.shape is not None
+    if len(declared.shape) not in (3, 4):
+        raise ModelError(f"the model's input {declared} is not a picture, which has three or four axes")
+    if len(declared.shape) == 4 and declared.shape[0] not in (1, None):
+        raise ModelError(
+            f"the model's input {declared} has a fixed batch of {declared.shape[0]}; "
+            "export it with a batch of 1 or a free one"
+        )
+    return declared
+
+
+def facts_of(declared: TensorSpec) -> dict[str, Any]:
+    """What the input's type and shape leave no doubt about."""
+    assert declared.shape is not None
+    facts: dict[str, Any] = {} if declared.is_float else dict(_UNSCALED)
+    first, last = declared.shape[-3], declared.shape[-1]
+    if (first in _CHANNEL_COUNTS) != (last in _CHANNEL_COUNTS):
+        facts["layout"] = "NCHW" if first in _CHANNEL_COUNTS else "NHWC"
+        if 1 in (first, last):
+            facts["color"] = "GRAY"
+    return facts
+
+
+def apply_facts(spec: InputSpec, facts: Mapping[str, Any], users_keys: Collection[str]) -> InputSpec:
+    """The graph overrules a preset or a default. Where it contradicts the user, that is an error."""
+    changes = {key: value for key, value in facts.items() if not _is_same(getattr(spec, key), value)}
+    listed = ", ".join(f"{key} = {list(v) if isinstance(v, tuple) else v!r}" for key, v in changes.items())
+    if not changes.keys().isdisjoint(users_keys):
+        raise SpecError(f"the spec contradicts the model, whose graph needs, under [input]: {listed}")
+    try:
+        settled = InputSpec.model_validate(spec.model_dump() | changes)
+    except pydantic.ValidationError as error:
+        raise SpecError(f"the model's graph needs {listed}, and then: {describe(error)}") from error
+    if changes and spec.model_fields_set:
+        logger.info("the model's graph decides its input: %s", listed)
+    return settled
+
+
+def settle_size(
+    declared: TensorSpec, spec: InputSpec, wanted: tuple[int, int] | None, is_default: bool
+) -> tuple[tuple[int, int], tuple[int, ...]]:
+    """The input's width and height, and its whole shape."""
+    assert declared.shape is not None
+    layout = spec.layout[-len(declared.shape) :]
+    axes = dict(zip(layout, declared.shape, strict=True))
+    if axes["C"] not in (None, spec.channels):
+        raise SpecError(
+            f"the model's input {declared} does not hold {spec.color} pictures in {spec.layout} layout; "
+            "set input.color and input.layout in a spec"
+        )
+    fixed = (axes["W"], axes["H"])
+    width, height = (own or given for own, given in zip(fixed, wanted or (None, None), strict=True))
+    if width is None or height is None:
+        raise UsageError(f"the model's input {declared} has no fixed size; give one with --input-size")
+    if wanted and wanted != (width, height) and not is_default:
+        raise SpecError(
+            f"the model's input {declared} is fixed at {width}x{height}, "
+            f"so it cannot take {wanted[0]}x{wanted[1]}"
+        )
+    checked_size((width, height))
+    sizes = {"N": 1, "C": spec.channels, "H": height, "W": width}
+    return (width, height), tuple(sizes[axis] for axis in layout)
+
+
+def _declared(value: ir.Value) -> TensorSpec:
+    typed = spec_of(ir.Value(name=value.name, type=value.type))
+    if value.shape is None:
+        return typed
+    # Exporters write a free axis as a name, as nothing, as -1 or as 0.
+    return typed.model_copy(
+        update={"shape": tuple(s if isinstance(s, int) and s > 0 else None for s in value.shape)}
+    )
+
+
+def _is_same(given: Any, needed: Any) -> bool:
+    return set(given) == set(needed) if isinstance(given, tuple) else bool(given == needed)

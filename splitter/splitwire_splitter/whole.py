@@ -1,0 +1,107 @@
+"""The unsplit model, as a bundle keeps it: the judge of every split."""
+
+import json
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from splitwire_cloud.mxnet_loader import load_mxnet, reason
+from splitwire_cloud.mxnet_symbol import DTYPE, DTYPE_CODES, SHAPE, VARIABLE, parse_ints
+from splitwire_common.errors import ModelError, RuntimeUnavailableError
+from splitwire_common.files import FileStore, MemoryStore
+from splitwire_common.manifest import WholeModel
+from splitwire_common.net import StoredGraph
+from splitwire_common.runtimes.base import RuntimeOptions
+from splitwire_common.runtimes.onnx_graph import weight_files
+from splitwire_common.runtimes.onnx_runtime import open_session
+from splitwire_common.spec import InputSpec
+from splitwire_common.tensors import Array, Tensors
+from splitwire_splitter.graph.pixel_input import scale_pixels
+from splitwire_splitter.graph.selection import selected_outputs
+from splitwire_splitter.importers.imported import MxnetOriginal
+from splitwire_splitter.onnx_export import store_onnx
+from splitwire_splitter.prepare import PreparedModel
+
+Run: TypeAlias = Callable[[Tensors], dict[str, Array]]
+_DTYPES = {str(code): dtype for dtype, code in DTYPE_CODES.items()}
+
+
+def store_whole(prepared: PreparedModel, store: MemoryStore) -> WholeModel:
+    """It shares its weights with the halves, so it costs little."""
+    original = prepared.original.clone()
+    original.ir_version = min(original.ir_version, prepared.model.ir_version)
+    try:
+        onnx = store_onnx(original, store)
+    except ModelError:
+        onnx = None  # It has an operator that only MXNet knows, so MXNet is the only judge.
+    return WholeModel(
+        input=prepared.original_input,
+        outputs=tuple(output.name for output in prepared.outputs),
+        selected_outputs=selected_outputs(prepared.model.graph),
+        onnx=onnx,
+        mxnet=_store_symbol(prepared.mxnet_original, store) if prepared.mxnet_original else None,
+    )
+
+
+def whole_input(whole: WholeModel, pixels: Array, spec: InputSpec) -> dict[str, Array]:
+    scaled = scale_pixels(pixels, spec).astype(whole.input.dtype, copy=False)
+    return {whole.input.name: scaled.reshape(whole.input.static_shape)}
+
+
+def open_plain_onnx(what: str, graph: StoredGraph, store: FileStore) -> Run:
+    """Without graph optimisation, which differs between the whole and its halves. Raises ModelError."""
+    try:
+        content, weights = bytes(store.read(graph.graph)), weight_files(graph, store)
+        session = open_session(content, RuntimeOptions(), weights, optimise=False)
+    except RuntimeUnavailableError as error:
+        raise ModelError(f"{what} cannot be checked: {error}") from error
+    names = [output.name for output in session.get_outputs()]
+
+    def run(inputs: Tensors) -> dict[str, Array]:
+        try:
+            return dict(zip(names, session.run(names, dict(inputs)), strict=True))
+        except Exception as error:  # ONNX Runtime's exception classes share no other base.
+            raise ModelError(f"{what} fails in ONNX Runtime: {error}") from error
+
+    return run
+
+
+def open_mxnet_original(whole: WholeModel, store: FileStore) -> Run:
+    """The user's own symbol, run as Gluon runs it: unfused. Raises RuntimeUnavailableError without MXNet."""
+    assert whole.mxnet is not None
+    mx = load_mxnet()
+    text = bytes(store.read(whole.mxnet.graph)).decode()
+    weights = {}
+    for node in json.loads(text)["nodes"]:
+        if node["op"] == VARIABLE and (sha256 := whole.mxnet.weights.get(node["name"])):
+            values = np.frombuffer(store.read(sha256), _DTYPES[node["attrs"][DTYPE]])
+            weights[node["name"]] = mx.nd.array(
+                values.reshape(parse_ints(node["attrs"][SHAPE])), dtype=values.dtype
+            )
+
+    def run(inputs: Tensors) -> dict[str, Array]:
+        (array,) = inputs.values()
+        try:
+            symbol = mx.sym.load_json(text)
+            picture = mx.nd.array(array, dtype=array.dtype)
+            results: Any = mx.nd.CachedOp(symbol)(
+                *(weights.get(name, picture) for name in symbol.list_inputs())
+            )
+            arrays = [result.asnumpy() for result in (results if isinstance(results, list) else [results])]
+        except mx.MXNetError as error:
+            raise ModelError(f"the original model fails in MXNet: {reason(error)}") from error
+        return dict(zip(whole.outputs, arrays, strict=True))
+
+    return run
+
+
+def _store_symbol(original: MxnetOriginal, store: MemoryStore) -> StoredGraph:
+    symbol, files = json.loads(original.symbol_json), {}
+    for node in symbol["nodes"]:
+        if node["op"] == VARIABLE and node["name"] != original.input_name:
+            array = original.weights[node["name"]]
+            described = {SHAPE: str(array.shape or (1,)), DTYPE: str(DTYPE_CODES[array.dtype.name])}
+            node["attrs"] = node.get("attrs", {}) | described
+            files[node["name"]] = store.add(array)
+    return StoredGraph(graph=store.add(json.dumps(symbol, ensure_ascii=False).encode()), weights=files)
