@@ -9,7 +9,7 @@ import onnx_ir as ir
 from splitwire_cloud.mxnet_loader import load_mxnet
 from splitwire_cloud.mxnet_runtime import MxnetRuntime
 from splitwire_common.files import MemoryStore
-from splitwire_common.net import MXNET
+from splitwire_common.net import MXNET, Net
 from splitwire_common.runtimes.base import RuntimeOptions
 from splitwire_common.runtimes.onnx_runtime import OnnxRuntime
 from splitwire_common.tensors import TensorSpec
@@ -17,7 +17,9 @@ from splitwire_splitter.graph.batching import free_batch_axis
 from splitwire_splitter.graph.builder import GraphBuilder, new_model, tensor_value
 from splitwire_splitter.graph.native import add_native
 from splitwire_splitter.graph.normalise import normalise
+from splitwire_splitter.graph.values import spec_of
 from splitwire_splitter.mxnet_export import store_mxnet
+from splitwire_splitter.native_forms import expand_native
 from splitwire_splitter.onnx_export import onnx_net
 from tests.assets import unavailable
 
@@ -39,6 +41,24 @@ def node(op_type, inputs, outputs, **attributes):
     """Names are lists, or strings with spaces between them."""
     inputs, outputs = (names.split() if isinstance(names, str) else names for names in (inputs, outputs))
     return onnx.helper.make_node(op_type, inputs, outputs, **attributes)
+
+
+def conv_block(source="x", result="y", side=1):
+    """The nodes and weights of a convolution over 16 channels, with normalisation and SiLU."""
+    nodes = [
+        node("Conv", [source, "w"], "c", pads=[side // 2] * 4),
+        node("BatchNormalization", "c gain shift mean variance", "n"),
+        node("Sigmoid", "n", "gate"),
+        node("Mul", "gate n", result),
+    ]
+    weights = {
+        "w": noise(16, 16, side, side) / (4 * side),
+        "gain": noise(16),
+        "shift": noise(16, seed=1),
+        "mean": np.full(16, 5, "f"),
+        "variance": np.full(16, 4, "f"),
+    }
+    return nodes, weights
 
 
 def make_model(nodes, inputs, outputs, weights=None, opset=17):
@@ -80,8 +100,17 @@ def finish_model(model, outputs):
 def stored(model):
     """The net with both of its graphs, and their files."""
     store = MemoryStore()
-    net = onnx_net(model, store)
+    net = onnx_net(expand_native(model), store)
     return net.model_copy(update={"graphs": {**net.graphs, MXNET: store_mxnet(model, store)}}), store
+
+
+def mxnet_only(model):
+    """Like `stored`, for a model with nodes that have no ONNX form."""
+    store = MemoryStore()
+    inputs, outputs = (tuple(map(spec_of, values)) for values in (model.graph.inputs, model.graph.outputs))
+    return Net(
+        inputs=inputs, outputs=outputs, batchable=False, graphs={MXNET: store_mxnet(model, store)}
+    ), store
 
 
 def assert_same(found, expected, tolerance=1e-5):

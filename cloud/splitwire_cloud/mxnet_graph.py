@@ -1,7 +1,8 @@
 """Reads a stored MXNet graph and checks it, since MXNet crashes on many a malformed one."""
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -11,6 +12,7 @@ import pydantic
 from splitwire_cloud.mxnet_symbol import (
     CARRIERS,
     DTYPE,
+    FOREIGN_OPS,
     INPUT,
     OUTPUT,
     SHAPE,
@@ -21,7 +23,7 @@ from splitwire_cloud.mxnet_symbol import (
     parse_ints,
 )
 from splitwire_common.errors import BundleError, TensorError
-from splitwire_common.files import FileStore
+from splitwire_common.files import Content, FileStore
 from splitwire_common.net import Net, StoredGraph
 from splitwire_common.schema import describe
 from splitwire_common.tensors import Array, TensorSpec, check_names, format_shape
@@ -29,8 +31,6 @@ from splitwire_common.tensors import Array, TensorSpec, check_names, format_shap
 # An operator's numbers of inputs and outputs. Raises ValueError if it or an attribute is unknown.
 Arity: TypeAlias = Callable[[SymbolNode], tuple[int, int]]
 
-# These run foreign code; the last two take its address as an attribute.
-_FOREIGN_OPS = {"Custom", "_npi_Custom", "_Native", "_NDArray"}
 # Shape inference divides by these.
 _DIVISORS = ("num_group", "stride")
 
@@ -52,26 +52,43 @@ def damaged(problem: object) -> BundleError:
     )
 
 
-def read_graph(net: Net, graph: StoredGraph, store: FileStore, arity: Arity) -> CheckedGraph:
-    """Raises BundleError."""
+@contextlib.contextmanager
+def _reporting_damage() -> Iterator[None]:
     try:
-        symbol = SymbolFile.model_validate_json(store.read(graph.graph))
-        _check_structure(symbol, arity)
-        variables = [node for node in symbol.nodes if node.op == VARIABLE]
-        inputs = [node for node in variables if INPUT in node.attrs]
-        input_specs = _match(inputs, INPUT, net.inputs)
-        for node, spec in zip(inputs, input_specs, strict=True):
-            _check_input(node, spec, net.batchable)
-        outputs = _match([symbol.nodes[head[0]] for head in symbol.heads], OUTPUT, net.outputs)
-        parameters = [node for node in variables if INPUT not in node.attrs]
-        check_names(graph.weights, {node.name: None for node in parameters})
-        weights = {node.name: _read_weight(node, store.read(graph.weights[node.name])) for node in parameters}
-        symbol = _transpose_weights_once(symbol, weights)
+        yield
     except pydantic.ValidationError as error:
         raise damaged(describe(error)) from error
     except (TensorError, ValueError) as error:
         # The list of expected names could be that of a thousand weights.
         raise damaged(f"{error!s:.1000}") from error
+
+
+def read_symbol(graph: StoredGraph, store: FileStore) -> SymbolFile:
+    """Raises BundleError."""
+    with _reporting_damage():
+        return SymbolFile.model_validate_json(bytes(store.read(graph.graph)))
+
+
+def read_weights(symbol: SymbolFile, graph: StoredGraph, store: FileStore) -> dict[str, Array]:
+    """Views of the store's files, by variable name. Raises BundleError."""
+    parameters = [node for node in symbol.nodes if node.op == VARIABLE and INPUT not in node.attrs]
+    with _reporting_damage():
+        check_names(graph.weights, {node.name: None for node in parameters})
+        return {node.name: _read_weight(node, store.read(graph.weights[node.name])) for node in parameters}
+
+
+def read_graph(net: Net, graph: StoredGraph, store: FileStore, arity: Arity) -> CheckedGraph:
+    """Raises BundleError."""
+    symbol = read_symbol(graph, store)
+    with _reporting_damage():
+        _check_structure(symbol, arity)
+        inputs = [node for node in symbol.nodes if node.op == VARIABLE and INPUT in node.attrs]
+        input_specs = _match(inputs, INPUT, net.inputs)
+        for node, spec in zip(inputs, input_specs, strict=True):
+            _check_input(node, spec, net.batchable)
+        outputs = _match([symbol.nodes[head[0]] for head in symbol.heads], OUTPUT, net.outputs)
+        weights = read_weights(symbol, graph, store)
+        symbol = _transpose_weights_once(symbol, weights)
     # MXNet takes input shapes as keyword arguments, where a name such as 'ctx' would be misread.
     renamed = {node.name: node.model_copy(update={"name": f"#{node.name}"}) for node in inputs}
     symbol = SymbolFile(nodes=[renamed.get(node.name, node) for node in symbol.nodes], heads=symbol.heads)
@@ -97,7 +114,7 @@ def _check_structure(symbol: SymbolFile, arity: Arity) -> None:
         if node.name in names:
             raise ValueError(f"two nodes are called {node.name!r}")
         names.add(node.name)
-        if node.op in _FOREIGN_OPS:
+        if node.op in FOREIGN_OPS:
             raise ValueError(f"node {node.name!r} is a {node.op}, which runs foreign code")
         if any(size < 1 for key in _DIVISORS for size in parse_ints(node.attrs.get(key, ""))):
             raise ValueError(f"node {node.name!r} has a stride or a number of groups below 1")
@@ -127,7 +144,7 @@ def _check_input(node: SymbolNode, spec: TensorSpec, batchable: bool) -> None:
         raise ValueError(f"the graph has {node.dtype} {format_shape(node.shape)} for tensor {spec}{batches}")
 
 
-def _read_weight(node: SymbolNode, content: bytes) -> Array:
+def _read_weight(node: SymbolNode, content: Content) -> Array:
     dtype = np.dtype(node.dtype).newbyteorder("<")
     wanted = math.prod(node.shape) * dtype.itemsize
     if len(content) != wanted or min(node.shape, default=0) < 1:

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from splitwire_cloud.mxnet_fusion import differing_outputs, fuse_silu, trial_frame
+from splitwire_cloud.mxnet_fusion import fuse_silu
 from splitwire_cloud.mxnet_graph import damaged, read_graph
 from splitwire_cloud.mxnet_loader import arity, load_mxnet, reason, set_threads
 from splitwire_cloud.mxnet_symbol import CARRIERS, SymbolFile
+from splitwire_cloud.mxnet_trial import agrees, has_steps, probed, trial_frame
 from splitwire_common.errors import InferenceError, RuntimeUnavailableError
 from splitwire_common.files import FileStore
 from splitwire_common.net import MXNET, StoredGraph
@@ -28,7 +29,9 @@ MAX_EXECUTORS = 8
 # OpenBLAS, which hangs for good when a second multi-threaded product begins before the first has ended.
 _gpu_lock, _blas_lock = threading.Lock(), threading.Lock()
 # The operators that can reach OpenBLAS even where oneDNN runs the convolutions.
-_BLAS_OPS = re.compile("dot|linalg|matmul|einsum|FullyConnected|Deformable|RNN|_v1")
+_BLAS_OPS = re.compile(
+    "dot|linalg|matmul|einsum|FullyConnected|Deformable|RNN|_v1|SpatialTransformer|GridGenerator|khatri_rao"
+)
 
 
 class _Executor:
@@ -87,9 +90,10 @@ class MxnetRuntime(Runtime):
             except (mx.MXNetError, ValueError) as error:
                 raise damaged(reason(error)) from error
             try:
+                # Each file is let go as soon as MXNet has its copy.
                 self._weights = {
-                    name: mx.nd.ndarray.array(array, self._context, array.dtype)
-                    for name, array in checked.weights.items()
+                    name: self._upload(checked.weights.pop(name))
+                    for name in list(checked.weights)
                     if name in needed
                 }
             except mx.MXNetError as error:
@@ -120,12 +124,16 @@ class MxnetRuntime(Runtime):
             self._executors.clear()
             self._weights.clear()
 
-    def _plan(self, symbol: Any, batch: int, *, fuse: bool) -> _Executor:
+    def _upload(self, array: Array) -> Any:
+        return self._mx.nd.ndarray.array(array, self._context, array.dtype)
+
+    def _plan(self, symbol: Any, batch: int, *, fuse: bool, pins: Tensors | None = None) -> _Executor:
         slots = {
             name: self._mx.nd.empty(_shape(spec, batch), self._context, CARRIERS[spec.dtype])
             for name, spec in self._inputs.items()
         }
-        return _Executor(self._mx, symbol, self._weights, slots, fuse=fuse)
+        weights = self._weights | {name: self._upload(array) for name, array in (pins or {}).items()}
+        return _Executor(self._mx, symbol, weights, slots, fuse=fuse)
 
     def _forward(self, executor: _Executor, inputs: Tensors) -> dict[str, Array]:
         results = executor({name: inputs[spec.name] for name, spec in self._inputs.items()})
@@ -145,13 +153,23 @@ class MxnetRuntime(Runtime):
     def _fuse(self, plain: SymbolFile) -> None:
         """Takes the fused graph if it agrees with the plain one on a random frame."""
         frame = trial_frame(self._inputs.values())
+        inputs = {name: frame[spec.name] for name, spec in self._inputs.items()}
+        load, rewritten = self._mx.sym.load_json, fuse_silu(plain)
         try:
-            fused = self._mx.sym.load_json(fuse_silu(plain).to_json())
+            # Each executor holds activations and weights of its own, so only one exists at a time.
+            trial = probed(plain, pinned=False)
+            expected = self._plan(load(trial.symbol.to_json()), 1, fuse=False)(inputs)
+            found = None
+            if has_steps(plain):
+                pins = dict(zip(trial.pins, expected[len(trial.labels) :], strict=True))
+                pinned = load(probed(rewritten, pinned=True).symbol.to_json())
+                found = self._plan(pinned, 1, fuse=True, pins=pins)(inputs)
+            fused = load(rewritten.to_json())
             executor = self._plan(fused, 1, fuse=True)
-            found = self._forward(executor, frame)
-            expected = self._forward(self._plan(self._symbol, 1, fuse=False), frame)
-            differing = differing_outputs(found, expected)
-            problem = f"changes {', '.join(map(repr, differing))}" if differing else None
+            whole = executor(inputs)
+            compared = zip(trial.labels, found or whole, expected, strict=False)
+            differing = [label for label, *pair in compared if not agrees(*pair)]
+            problem = f"changes {', '.join(differing)}" if differing else None
         except self._mx.MXNetError as error:
             problem = f"cannot be checked ({reason(error)})"
         if problem is None:

@@ -14,6 +14,10 @@ from splitwire_common.schema import Record
 
 VARIABLE = "null"
 SHAPE, DTYPE, INPUT, OUTPUT = "__shape__", "__dtype__", "__input__", "__output__"
+# Marks an operator that was copied from an MXNet model, and not written by one of our rules.
+NATIVE = "__native__"
+# These run foreign code; the last two take its address as an attribute.
+FOREIGN_OPS = {"Custom", "_npi_Custom", "_Native", "_NDArray"}
 DTYPE_CODES = {"float32": 0, "float64": 1, "float16": 2, "uint8": 3, "int32": 4, "int8": 5, "int64": 6}
 # The type that holds a tensor inside MXNet, whose CPU kernels lack bool and the 16-bit types.
 CARRIERS = {
@@ -60,7 +64,9 @@ class SymbolNode(Record):
 
 
 def parse_ints(text: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in text.strip("()[] ").split(",") if part.strip())
+    """Models saved from Python 2 have an L after some numbers."""
+    parts = [part.strip() for part in text.strip("()[] ").split(",")]
+    return tuple(int(part.removesuffix("L")) for part in parts if part)
 
 
 class SymbolFile(Record):

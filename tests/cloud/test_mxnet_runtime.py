@@ -6,7 +6,7 @@ import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
+import onnx
 import pytest
 
 from splitwire_cloud import mxnet_loader, mxnet_runtime
@@ -23,21 +23,19 @@ from tests.mxnet_support import (
     ONE_THREAD,
     assert_mxnet_matches,
     assert_same,
+    conv_block,
+    finish_model,
     make_model,
+    native,
     node,
     noise,
     require_mxnet,
+    start_model,
     stored,
 )
 
 FRAME = {"x": noise(1, 16, 6, 5)}
-WEIGHTS = {
-    "w": noise(16, 16, 1, 1) / 4,
-    "gain": noise(16),
-    "shift": noise(16, seed=1),
-    "mean": np.full(16, 5, "f"),
-    "variance": np.full(16, 4, "f"),
-}
+BLOCK, WEIGHTS = conv_block()
 
 
 @pytest.fixture(autouse=True)
@@ -46,13 +44,7 @@ def _mxnet():
 
 
 def block():
-    nodes = [
-        node("Conv", "x w", "c"),
-        node("BatchNormalization", "c gain shift mean variance", "n"),
-        node("Sigmoid", "n", "gate"),
-        node("Mul", "gate n", "y"),
-    ]
-    return make_model(nodes, FRAME, ["y"], WEIGHTS)
+    return make_model(BLOCK, FRAME, ["y"], WEIGHTS)
 
 
 def residuals():
@@ -120,11 +112,51 @@ def test_silu_in_one_pass_is_right_over_the_whole_range():
         assert_mxnet_matches(block(), {"x": FRAME["x"] * scale}, tolerance=1e-5 * scale)
 
 
-def test_fusion_that_changes_the_result_is_dropped_with_a_warning(monkeypatch, caplog):
-    def faulty(symbol):
-        return SymbolFile.model_validate_json(symbol.to_json().replace("sigmoid", "tanh"))
+def faulty_fusion(monkeypatch, old, new):
+    def rewrite(symbol):
+        assert old in symbol.to_json()
+        return SymbolFile.model_validate_json(symbol.to_json().replace(old, new))
 
-    monkeypatch.setattr(mxnet_runtime, "fuse_silu", faulty)
+    monkeypatch.setattr(mxnet_runtime, "fuse_silu", rewrite)
+
+
+def around_nms(before, after, **settings):
+    model, builder = start_model({"x": noise(1, 50, 6)})
+    rows = builder.op(before, model.graph.inputs[0])
+    (kept,) = native(builder, "_contrib_box_nms", [rows], {"kept": (1, 50, 6)}, **settings)
+    return finish_model(model, [builder.op(after, kept, name="y")])
+
+
+@pytest.mark.parametrize("step", ["nms", "Greater", "Floor", "Cast"])
+def test_rounding_that_tips_a_step_keeps_the_fast_path(monkeypatch, step):
+    model, builder = start_model({"x": noise(1, 50, 6)})
+    # All values are 1, and just above or below it after the simulated fusion.
+    ones = builder.op("Clip", model.graph.inputs[0], builder.constant(1, "f"), builder.constant(1, "f"))
+    ones = builder.op("Mul", builder.op("Mul", ones, builder.constant(0.25, "f")), builder.constant(4, "f"))
+    steps = {
+        "nms": lambda: native(builder, "_contrib_box_nms", [ones], {"y": (1, 50, 6)}, valid_thresh=1)[0],
+        "Greater": lambda: builder.op("Greater", ones, builder.constant(1, "f"), name="y"),
+        "Floor": lambda: builder.op("Floor", builder.op("Neg", ones), name="y"),
+        "Cast": lambda: builder.op("Cast", ones, to=onnx.TensorProto.INT32, name="y"),
+    }
+    net, store = stored(finish_model(model, [steps[step]()]))
+    faulty_fusion(monkeypatch, '"0.25"', '"0.249999"' if step == "Cast" else '"0.250001"')
+    runtime, frame = MxnetRuntime(net, store, ONE_THREAD), {"x": noise(1, 50, 6)}
+    assert runtime.is_fused
+    assert (runtime.run(frame)["y"] != OnnxRuntime(net, store, ONE_THREAD).run(frame)["y"]).any()
+
+
+@pytest.mark.parametrize(
+    ("layers", "place"), [(("Sigmoid", "Neg"), "input 0 of 'contrib_box_nms#0'"), (("Neg", "Sigmoid"), "'y'")]
+)
+def test_fault_is_found_on_either_side_of_nms_that_keeps_nothing(monkeypatch, caplog, layers, place):
+    faulty_fusion(monkeypatch, "sigmoid", "tanh")
+    assert not MxnetRuntime(*stored(around_nms(*layers, valid_thresh=2)), ONE_THREAD).is_fused
+    assert f"fusion changes {place}, so" in caplog.text
+
+
+def test_fusion_that_changes_the_result_is_dropped_with_a_warning(monkeypatch, caplog):
+    faulty_fusion(monkeypatch, "sigmoid", "tanh")
     net, store = stored(block())
     runtime, reference = MxnetRuntime(net, store, ONE_THREAD), OnnxRuntime(net, store, ONE_THREAD)
     assert not runtime.is_fused

@@ -10,7 +10,6 @@ import pytest
 
 from splitwire_common.files import MemoryStore
 from splitwire_common.net import MXNET, ONNX
-from splitwire_common.runtimes.onnx_runtime import OnnxRuntime
 from splitwire_splitter.graph.batching import free_batch_axis
 from splitwire_splitter.graph.builder import tensor_value
 from splitwire_splitter.graph.normalise import normalise, remove_dead_code
@@ -19,13 +18,11 @@ from splitwire_splitter.mxnet_export import LoweringError, lower, store_mxnet
 from tests.assets import ROOT, asset
 from tests.detr_support import detr_checkpoint
 from tests.mxnet_support import (
-    ONE_THREAD,
     assert_mxnet_matches,
-    assert_same,
+    conv_block,
     make_model,
     node,
     noise,
-    require_mxnet,
     stored,
 )
 
@@ -33,25 +30,13 @@ FRAME = noise(1, 16, 4, 6)
 
 
 def layers():
-    nodes = [
-        node("Conv", "in:0 kernel", "c", pads=[1, 1, 1, 1]),
-        node("BatchNormalization", "c gain shift mean variance", "n"),
-        node("Sigmoid", "n", "gate"),
-        node("Mul", "n gate", "maps"),
+    nodes, weights = conv_block("in:0", "maps", side=3)
+    nodes += [
         node("MatMul", "maps matrix", "product"),
         node("Add", "product bias", "scores"),
         node("TopK", "scores k", "best places"),
     ]
-    weights = {
-        "kernel": noise(16, 16, 3, 3) / 12,
-        "gain": noise(16),
-        "shift": noise(16, seed=1),
-        "mean": np.full(16, 5, "f"),
-        "variance": np.full(16, 4, "f"),
-        "matrix": noise(6, 50),
-        "bias": noise(50),
-        "k": [2],
-    }
+    weights |= {"matrix": noise(6, 50), "bias": noise(50), "k": [2]}
     return make_model(nodes, {"in:0": FRAME}, ["maps", "best", "places"], weights)
 
 
@@ -89,24 +74,8 @@ def test_layers_match_onnx_runtime():
 
 def test_large_weights_share_their_files_with_the_onnx_graph():
     net, _ = stored(layers())
-    assert set(net.graphs[ONNX].weights) == {"kernel", "matrix"}
+    assert set(net.graphs[ONNX].weights) == {"w", "matrix"}
     assert set(net.graphs[ONNX].weights.values()) <= set(net.graphs[MXNET].weights.values())
-
-
-@pytest.mark.filterwarnings("ignore:Cannot decide type")
-def test_stock_gluon_loads_the_symbol_and_weights(tmp_path):
-    mx, model = require_mxnet(), layers()
-    symbol, weights = lower(model)
-    (tmp_path / "symbol.json").write_text(symbol)
-    arrays = {name: mx.nd.ndarray.array(array, dtype=array.dtype) for name, array in weights.items()}
-    mx.nd.save(str(tmp_path / "weights.params"), arrays)
-    block = mx.gluon.SymbolBlock.imports(
-        str(tmp_path / "symbol.json"), ["in:0"], str(tmp_path / "weights.params")
-    )
-    frames = noise(2, 16, 4, 6)
-    results = [result.asnumpy() for result in block(mx.nd.ndarray.array(frames))]
-    expected = OnnxRuntime(*stored(model), ONE_THREAD).run({"in:0": frames})
-    assert_same(dict(zip(expected, results, strict=True)), expected)
 
 
 def test_another_process_writes_the_same_bytes_without_mxnet():

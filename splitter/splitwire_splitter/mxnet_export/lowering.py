@@ -10,6 +10,7 @@ from splitwire_common.errors import ModelError
 from splitwire_common.files import MemoryStore
 from splitwire_common.net import StoredGraph
 from splitwire_common.tensors import Array, format_shape
+from splitwire_splitter.graph.native import is_native
 from splitwire_splitter.graph.values import BATCH, constant_of, dtype_name, name_of
 from splitwire_splitter.mxnet_export import (
     activation_rules,
@@ -21,6 +22,7 @@ from splitwire_splitter.mxnet_export import (
     resize_rules,
     window_rules,
 )
+from splitwire_splitter.mxnet_export.native_rule import lower_native
 from splitwire_splitter.mxnet_export.operation import Operation, Rule, shape_and_carrier
 from splitwire_splitter.mxnet_export.serialise import serialise
 from splitwire_splitter.mxnet_export.symbols import Sym, UnsupportedError, constant
@@ -46,10 +48,7 @@ class LoweringError(ModelError):
 def store_mxnet(model: ir.Model, store: MemoryStore) -> StoredGraph:
     """Adds the symbol and weights of a normalised model to `store`. Raises LoweringError."""
     symbol, weights = lower(model)
-    files = {
-        name: store.add(array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes())
-        for name, array in weights.items()
-    }
+    files = {name: store.add(array) for name, array in weights.items()}
     return StoredGraph(graph=store.add(symbol.encode()), weights=files)
 
 
@@ -103,7 +102,8 @@ def _require_tensor(value: ir.Value) -> None:
 
 
 def _lower_node(node: ir.Node, lowered: dict[ir.Value, Sym]) -> dict[ir.Value, Sym]:
-    if node.domain != "" or node.op_type not in RULES:
+    rule = lower_native if is_native(node) else RULES.get(node.op_type) if node.domain == "" else None
+    if rule is None:
         raise UnsupportedError("the operator is not supported")
     used = [value for value in node.outputs if value.uses() or value.is_graph_output()]
     for value in used:
@@ -111,9 +111,9 @@ def _lower_node(node: ir.Node, lowered: dict[ir.Value, Sym]) -> dict[ir.Value, S
         if dtype_name(value) in ("int16", "uint16"):
             raise UnsupportedError("MXNet has no 16-bit integers to compute in")
     operation = Operation(node, lowered)
-    if node.op_type != "Concat" and 0 in operation.input().shape:
+    if node.op_type != "Concat" and node.inputs and 0 in operation.input().shape:
         raise UnsupportedError("MXNet has no empty tensors")
-    result = RULES[node.op_type](operation)
+    result = rule(operation)
     results = dict(zip(node.outputs, [result] if isinstance(result, Sym) else result, strict=False))
     if operation.unread_attributes:
         raise UnsupportedError(f"attribute {', '.join(sorted(operation.unread_attributes))} is not supported")

@@ -55,7 +55,8 @@ def serialise(
             attrs |= {SHAPE: _format(shape), DTYPE: str(DTYPE_CODES[x.dtype])}
             if x.data is not None:
                 weights[name] = x.data.reshape(shape)
-        nodes.append(SymbolNode(op=x.op, name=name, attrs=attrs, inputs=[(ids[i], 0, 0) for i in x.inputs]))
+        entries = [(ids[source], x.read_output, 0) for source in x.inputs]
+        nodes.append(SymbolNode(op=x.op, name=name, attrs=attrs, inputs=entries))
         if x.op == "FullyConnected" and readers[x] > 1:
             # MXNet would fuse an activation into it, and give that result to the other readers as well.
             nodes.append(SymbolNode(op="BlockGrad", name=f"{name}#shared", inputs=[(len(nodes) - 1, 0, 0)]))

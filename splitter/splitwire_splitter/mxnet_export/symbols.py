@@ -30,6 +30,8 @@ class Sym:
     attrs: Mapping[str, Any] = field(default_factory=dict)
     data: Array | None = None
     name: str = "constant"
+    # Which output of its inputs it reads. Only native operators have more than one in use.
+    read_output: int = 0
 
     @property
     def rank(self) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import ClassVar, Literal
 
 import onnx_ir as ir
+import pydantic
 
 from splitwire_splitter.native_forms.form import END, Form, Shape, Writer
 from splitwire_splitter.native_forms.suppression import Candidates, best_first, survivors
@@ -12,7 +13,8 @@ from splitwire_splitter.native_forms.suppression import Candidates, best_first, 
 class BoxNms(Form):
     input_count: ClassVar[int] = 1
 
-    overlap_thresh: float = 0.5
+    # Below 0 the result would depend on how MXNet's comparisons treat NaN.
+    overlap_thresh: pydantic.NonNegativeFloat = 0.5
     valid_thresh: float = 0
     topk: int = -1
     coord_start: int = 2

@@ -40,23 +40,33 @@ def survivors(w: Writer, boxes: Candidates, test: str, threshold: float) -> ir.V
     Each round looks at the best undecided boxes. Those that none of the others suppresses survive for
     certain, and they settle every box that they overlap. The very best is always among them.
     """
-    sizes = w.op("Max", boxes.sizes, w.real(0))
+    sizes = w.op("Where", w.op("Less", boxes.sizes, w.real(0)), w.real(0), boxes.sizes)
     areas = w.op("Mul", w.column(sizes, 0), w.column(sizes, 1))
-    edges = [(w.column(boxes.low, axis), w.column(boxes.high, axis)) for axis in (0, 1)]
+
+    def edges(corner: ir.Value, for_nan: float) -> list[tuple[ir.Value, ir.Value]]:
+        """For x and y, the edge in the better box of a pair and in the worse one.
+
+        In MXNet's comparisons, NaN makes the better box empty and the worse one endless.
+        """
+        is_known = w.op("Equal", corner, corner)
+        better, worse = (w.op("Where", is_known, corner, w.real(x)) for x in (for_nan, -for_nan))
+        return [(w.column(better, axis), w.column(worse, axis)) for axis in (0, 1)]
+
+    bounds = list(zip(edges(boxes.low, np.inf), edges(boxes.high, -np.inf), strict=True))
 
     def is_spared(others: ir.Value, rivals: ir.Value) -> ir.Value:
         """For each of `others`, whether no better one among `rivals` suppresses it."""
         rivals = w.upright(rivals)
 
-        def paired(op_type: str, vector: ir.Value) -> ir.Value:
-            return w.op(op_type, w.op("Gather", vector, rivals), w.op("Gather", vector, others))
+        def paired(op_type: str, better: ir.Value, worse: ir.Value) -> ir.Value:
+            return w.op(op_type, w.op("Gather", better, rivals), w.op("Gather", worse, others))
 
-        spans = [w.op("Sub", paired("Min", high), paired("Max", low)) for low, high in edges]
+        spans = [w.op("Sub", paired("Min", *high), paired("Max", *low)) for low, high in bounds]
         shared = w.op("Mul", *(w.op("Max", span, w.real(0)) for span in spans))
-        iou = w.op("Div", shared, w.op("Sub", paired("Add", areas), shared))
+        iou = w.op("Div", shared, w.op("Sub", paired("Add", areas, areas), shared))
         hits = w.op("And", w.op(test, iou, w.real(threshold)), w.op("Less", rivals, others))
         if boxes.classes is not None:
-            hits = w.op("And", hits, paired("Equal", boxes.classes))
+            hits = w.op("And", hits, paired("Equal", boxes.classes, boxes.classes))
         counts = w.op("ReduceSum", w.op("Cast", hits, to=w.element), w.constant([0]), keepdims=0)
         return w.op("Equal", counts, w.real(0))
 
