@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from splitwire_common.errors import SpecError
-from splitwire_common.heads.base import Candidates, Head, bounded_exp, corners, find_output
+from splitwire_common.heads.base import Candidates, Head, bounded_exp, corners, find_output, sigmoid
 from splitwire_common.schema import Record
 from splitwire_common.tensors import Array, Tensors, TensorSpec
 
@@ -54,8 +54,7 @@ class _Layer:
 
     def _fractions(self, raw: Array) -> Array:
         raw = raw.astype(np.float32, copy=False)
-        fractions: Array = raw if self._options.new_coords else 1 / (1 + bounded_exp(-raw))
-        return fractions
+        return raw if self._options.new_coords else sigmoid(raw)
 
 
 class DarknetHead(Head):
