@@ -83,9 +83,9 @@ def test_lffds_raw_outputs_are_those_of_unfused_mxnet(runtime, tmp_path):
     spec = save_spec(tmp_path / "lffd.toml", 'input = {color = "BGR", size = [320, 240]}')
     photo = load_rgb(asset("data/faces_dlib/2007_007763.jpg"))[50:290, 90:410]
     expected = run_in_mxnet(symbol, photo[None, :, :, ::-1].transpose(0, 3, 1, 2).astype(np.float32))
-    with server(splitwire.split(symbol, tmp_path / "lffd", spec=spec), runtime=runtime) as at:
-        with splitwire.Client(at, codec="lossless") as client:
-            actual = client.infer(photo)
+    bundle = splitwire.split(symbol, tmp_path / "lffd", spec=spec)
+    with server(bundle, runtime=runtime) as at, splitwire.Client(at, codec="lossless") as client:
+        actual = client.infer(photo)
     assert max(scores.max() for scores in expected[::2]) > 0.6
     for found, wanted in zip(actual.values(), expected, strict=True):
         np.testing.assert_allclose(found, wanted, atol=1e-3)

@@ -1,5 +1,6 @@
 """Proves, before a bundle is written, that its halves compute what the whole model does."""
 
+import contextlib
 import logging
 
 import cv2
@@ -16,6 +17,7 @@ from splitwire_common.runtimes.onnx_runtime import OnnxRuntime
 from splitwire_common.spec import InputSpec
 from splitwire_common.tensors import Array, Tensors, check_finite
 from splitwire_splitter.comparison import OTHER_KERNELS, SAME_KERNELS, difference
+from splitwire_splitter.memory import release_freed_memory
 from splitwire_splitter.whole import open_mxnet_original, open_plain_onnx, whole_input
 
 logger = logging.getLogger(__name__)
@@ -97,11 +99,9 @@ def check_route(manifest: Manifest, route: Route, crossing: Tensors, store: File
 
 
 def run_once(kind: type[Runtime], net: Net, store: FileStore, inputs: Tensors) -> dict[str, Array]:
-    runtime = kind(net, store, RuntimeOptions())
-    try:
+    release_freed_memory()
+    with contextlib.closing(kind(net, store, RuntimeOptions())) as runtime:
         return runtime.run(inputs)
-    finally:
-        runtime.close()
 
 
 def _mxnet_problem(

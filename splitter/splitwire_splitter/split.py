@@ -58,9 +58,9 @@ def build_bundle(
     bottom_model = bottom_half(prepared.model, cut)
     for half in (plain_top, quantising_top, bottom_model):
         free_batch_axis(half)
-    lossless = Route(name="lossless", cut=0, codec="lossless", top=_in_both_formats(plain_top, store))
+    lossless = Route(name="lossless", cut=0, codec="lossless", top=in_both_formats(plain_top, store))
     int8 = Route(name="int8", cut=0, codec="int8", top=onnx_net(quantising_top, store), quantised=quantised)
-    bottom = _in_both_formats(bottom_model, store)
+    bottom = in_both_formats(bottom_model, store)
     whole, spec = store_whole(prepared, store), prepared.spec
 
     progress("Running the whole model", 2, _STEPS)
@@ -89,7 +89,7 @@ def build_bundle(
     return manifest, store
 
 
-def _in_both_formats(model: ir.Model, store: MemoryStore) -> Net:
+def in_both_formats(model: ir.Model, store: MemoryStore) -> Net:
     net = onnx_net(model, store)
     try:
         return net.with_graph(MXNET, store_mxnet(model, store))

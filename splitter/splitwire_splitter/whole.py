@@ -20,6 +20,7 @@ from splitwire_common.tensors import Array, Tensors
 from splitwire_splitter.graph.pixel_input import scale_pixels
 from splitwire_splitter.graph.selection import selected_outputs
 from splitwire_splitter.importers.imported import MxnetOriginal
+from splitwire_splitter.memory import release_freed_memory
 from splitwire_splitter.onnx_export import store_onnx
 from splitwire_splitter.prepare import PreparedModel
 
@@ -51,6 +52,7 @@ def whole_input(whole: WholeModel, pixels: Array, spec: InputSpec) -> dict[str, 
 
 def open_plain_onnx(what: str, graph: StoredGraph, store: FileStore) -> Run:
     """Without graph optimisation, which differs between the whole and its halves. Raises ModelError."""
+    release_freed_memory()
     try:
         content, weights = bytes(store.read(graph.graph)), weight_files(graph, store)
         session = open_session(content, RuntimeOptions(), weights, optimise=False)
@@ -70,13 +72,14 @@ def open_plain_onnx(what: str, graph: StoredGraph, store: FileStore) -> Run:
 def open_mxnet_original(whole: WholeModel, store: FileStore) -> Run:
     """The user's own symbol, run as Gluon runs it: unfused. Raises RuntimeUnavailableError without MXNet."""
     assert whole.mxnet is not None
+    release_freed_memory()
     mx = load_mxnet()
     text = bytes(store.read(whole.mxnet.graph)).decode()
     weights = {}
     for node in json.loads(text)["nodes"]:
         if node["op"] == VARIABLE and (sha256 := whole.mxnet.weights.get(node["name"])):
             values = np.frombuffer(store.read(sha256), _DTYPES[node["attrs"][DTYPE]])
-            weights[node["name"]] = mx.nd.array(
+            weights[node["name"]] = mx.nd.ndarray.array(
                 values.reshape(parse_ints(node["attrs"][SHAPE])), dtype=values.dtype
             )
 
@@ -84,7 +87,7 @@ def open_mxnet_original(whole: WholeModel, store: FileStore) -> Run:
         (array,) = inputs.values()
         try:
             symbol = mx.sym.load_json(text)
-            picture = mx.nd.array(array, dtype=array.dtype)
+            picture = mx.nd.ndarray.array(array, dtype=array.dtype)
             results: Any = mx.nd.CachedOp(symbol)(
                 *(weights.get(name, picture) for name in symbol.list_inputs())
             )
