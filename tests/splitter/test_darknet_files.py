@@ -166,6 +166,7 @@ def test_all_that_is_unsupported_is_listed_at_once_with_its_line(tmp_path):
         ("classes=80\n", r"line 1: expected \[net\]"),
         (conv(1), r"begins with \[net\]"),
         (net(), "no layer"),
+        (net() + conv(1, SIZE=3), "line 8: SIZE=3 .*did you mean 'size'"),
         ("[net]\nwidth=32\n" + conv(1), "needs height="),
         (net(channels=4) + conv(1), "line 4: channels=4"),
         (net(width=100_000) + conv(1), "line 2: width=100000 .* 1 to 8192"),

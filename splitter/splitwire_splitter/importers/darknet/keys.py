@@ -86,7 +86,7 @@ def refuse_unsupported(sections: Sequence[Section]) -> None:
 
 def _problems(section: Section, is_layer: bool) -> Iterator[tuple[int, str]]:
     if is_layer and section.kind not in _LAYER_KINDS:
-        yield section.line, f"the layer [{section.kind:.40}]{suggest(section.kind, _LAYER_KINDS)}"
+        yield section.line, f"the layer [{section.kind:.40}]{suggest(section.kind.lower(), _LAYER_KINDS)}"
         return
     tables = [_SECTIONS[section.kind], *([_ANY_LAYER] if is_layer else [])]
     known = [key for table in tables for key in (*table.read.split(), *table.ignored.split())]
@@ -98,6 +98,6 @@ def _problems(section: Section, is_layer: bool) -> Iterator[tuple[int, str]]:
             if entry.text.removesuffix(".0") != off[key]:
                 yield entry.line, f"{setting} (only {key}={off[key]} is supported)"
         elif key not in known:
-            yield entry.line, f"{setting}{suggest(key, known)}"
+            yield entry.line, f"{setting}{suggest(key.lower(), known)}"
         elif key == "activation" and entry.text not in activations:
-            yield entry.line, f"{setting}{suggest(entry.text, activations)}"
+            yield entry.line, f"{setting}{suggest(entry.text.lower(), activations)}"
