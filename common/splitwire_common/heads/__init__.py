@@ -33,6 +33,7 @@ class Postprocessor:
             raise
         except Exception as error:
             raise SpecError(self._crash("start", error)) from error
+        self._iou = spec.nms.iou if self.head.needs_nms else 1.0
         if spec.labels and self.head.class_count not in (None, len(spec.labels)):
             raise SpecError(
                 f"the model has {self.head.class_count} classes, but there are {len(spec.labels)} labels "
@@ -52,6 +53,7 @@ class Postprocessor:
                     head_spec = self._head_spec.model_validate(self._head_spec.model_dump() | dict(settled))
                     spec = spec.model_copy(update={"head": head_spec})
                     head = Postprocessor(spec, self._outputs).head
+                    head.check_probe(outputs)
                     for key, value in settled.items():
                         _log.info("the model's outputs show that head.%s is %s", key, str(value).lower())
                 class_ids = head.decode(outputs, 0.0).class_ids
@@ -84,7 +86,7 @@ class Postprocessor:
             boxes,
             scores,
             class_ids if self._nms.per_class else np.zeros_like(class_ids),
-            self._nms.iou if nms_iou is None else nms_iou,
+            self._iou if nms_iou is None else nms_iou,
             self._nms.max_detections,
         )
         landmarks = None if candidates.landmarks is None else candidates.landmarks[rows[kept]]

@@ -44,6 +44,8 @@ class Head(abc.ABC):
 
     #: None if the outputs do not tell. Otherwise the labels are counted against it.
     class_count: int | None = None
+    #: False if the graph has chosen its boxes already. Then only a call's own `nms_iou` suppresses any.
+    needs_nms: bool = True
 
     @abc.abstractmethod
     def __init__(

@@ -11,9 +11,16 @@ from splitwire_common.schema import suggest
 ENTRY_POINT_GROUP = "splitwire.heads"
 # Each lives in the module that is named for its type.
 _OURS = {
+    "boxes": "BoxesHead",
     "darknet": "DarknetHead",
     "detr": "DetrHead",
     "gluoncv": "GluoncvHead",
+    "nanodet": "NanodetHead",
+    "retinaface": "RetinafaceHead",
+    "ssd": "SsdHead",
+    "ultraface": "UltrafaceHead",
+    "yolov5": "Yolov5Head",
+    "yolov8": "Yolov8Head",
     "yolox": "YoloxHead",
 }
 

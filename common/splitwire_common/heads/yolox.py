@@ -4,17 +4,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from pydantic import Field, PositiveInt
 
 from splitwire_common.errors import SpecError
-from splitwire_common.heads.base import Candidates, Head, bounded_exp, corners, find_output, grid_cells
+from splitwire_common.heads.base import Candidates, Head, bounded_exp, corners, find_output
+from splitwire_common.heads.grids import Strides, pyramid
+from splitwire_common.heads.probes import follow_grid, has_negative_sizes, require_probabilities
 from splitwire_common.schema import Record
 from splitwire_common.tensors import Tensors, TensorSpec
 
 
 class _Options(Record):
     output: str | None = None
-    strides: tuple[PositiveInt, ...] = Field(default=(8, 16, 32), min_length=1)
+    strides: Strides = (8, 16, 32)
     # True for exports whose graph already turns offsets into centres and sizes in pixels.
     decoded: bool = False
 
@@ -25,9 +26,7 @@ class YoloxHead(Head):
     ) -> None:
         settings = _Options.model_validate(options)
         output = find_output(outputs, settings.output, "output")
-        grids = [grid_cells(input_size, stride) for stride in settings.strides]
-        self._cells = np.concatenate(grids)
-        self._strides = np.repeat(np.array(settings.strides, np.float32), [len(g) for g in grids])[:, None]
+        self._cells, self._strides = pyramid(input_size, settings.strides)
         shape = output.static_shape if output.is_static else ()
         if len(shape) != 3 or shape[:2] != (1, len(self._cells)) or shape[2] < 6:
             raise SpecError(
@@ -46,3 +45,15 @@ class YoloxHead(Head):
             centers = (centers + self._cells[likely]) * self._strides[likely]
             sizes = bounded_exp(sizes) * self._strides[likely]
         return Candidates(corners(centers, sizes), rows[:, 4:5] * rows[:, 5:])
+
+    def check_probe(self, outputs: Tensors) -> Mapping[str, Any]:
+        table = outputs[self._name][0]
+        if self._is_decoded and has_negative_sizes(table[:, 2:4]):
+            raise SpecError(f"{self._name!r} holds offsets, not boxes in pixels; set head.decoded = false")
+        if not self._is_decoded and follow_grid(table[:, :2], (self._cells + 0.5) * self._strides):
+            raise SpecError(
+                f"{self._name!r} holds decoded boxes, not offsets; set head.decoded = true, "
+                "or use the yolov8 preset if the rows have no objectness"
+            )
+        require_probabilities(table[:, 4:], self._name, "export the model with its sigmoids")
+        return {}
