@@ -24,7 +24,7 @@ def run(head, outputs, **options):
 
 
 def table(shape, index, values, fill=0.0):
-    array = np.full(shape, fill)
+    array = np.full(shape, fill, float)
     array[index] = values
     return array
 

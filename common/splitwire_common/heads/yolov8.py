@@ -79,7 +79,8 @@ def _layout_by_shape(output: TensorSpec, input_size: tuple[int, int]) -> _Layout
         _, rows, columns = shape
         if columns in cells and rows not in cells:
             return "columns"
-        if rows in cells and columns not in (*cells, _COLUMNS_WITH_OBJECTNESS):
+        # With a fourth stride, such rows are more likely NanoDet-Plus's.
+        if rows == cells[0] and columns not in (*cells, _COLUMNS_WITH_OBJECTNESS):
             return "rows"
         if rows not in (*cells, *usual_cell_counts(input_size, 3)):
             if columns == 6 and (rows or 0) <= _MAX_FINISHED_ROWS:
