@@ -4,10 +4,14 @@ import json
 import shutil
 
 import numpy as np
+import onnx_ir as ir
 
+from splitwire_common.runtimes.onnx_runtime import open_session
+from splitwire_splitter.importers.mxnet import import_mxnet
 from splitwire_splitter.mxnet_params import write_params
+from splitwire_splitter.native_forms import expand_native
 from tests.assets import asset
-from tests.mxnet_support import require_mxnet
+from tests.mxnet_support import ONE_THREAD, require_mxnet
 
 
 def gluoncv_input_shape(name, side=None):
@@ -82,3 +86,28 @@ def run_in_mxnet(symbol_path, input_array):
     # Unlike `bind`, this fuses nothing, and some of MXNet's fusions are wrong.
     outputs = mx.nd.CachedOp(symbol)(*(arrays[name] for name in symbol.list_inputs()))
     return [output.asnumpy() for output in (outputs if isinstance(outputs, list) else [outputs])]
+
+
+def save_symbol(symbol, folder, input_shapes, name="net"):
+    """Writes it with seeded weights, and returns the symbol file's path."""
+    symbol.save(str(path := folder / f"{name}-symbol.json"))
+    save_params(folder / f"{name}-0000.params", seeded_weights(symbol, input_shapes))
+    return path
+
+
+def run_imported(model, input_array):
+    content = ir.to_proto(expand_native(model)).SerializeToString()
+    return open_session(content, ONE_THREAD).run(None, {model.graph.inputs[0].name: input_array})
+
+
+def assert_import_matches(symbol_path, input_array, tolerance=1e-4):
+    """Returns the imported model, which in ONNX Runtime must give what MXNet gives for the files."""
+    imported = import_mxnet(symbol_path, None)
+    is_nhwc = imported.input_facts.get("layout") == "NHWC"
+    height, width = input_array.shape[1:3] if is_nhwc else input_array.shape[2:]
+    model = imported.build((width, height))
+    results = run_imported(model, input_array), run_in_mxnet(symbol_path, input_array)
+    for value, found, expected in zip(model.graph.outputs, *results, strict=True):
+        assert (tuple(value.shape), found.dtype) == (expected.shape, expected.dtype), value.name
+        np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance, err_msg=value.name)
+    return model

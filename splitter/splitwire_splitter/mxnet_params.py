@@ -65,7 +65,7 @@ class _Reader:
         self._offset = 0
 
     def named_arrays(self) -> dict[str, Array]:
-        if self._content[:24] == b"version https://git-lfs.":
+        if bytes(self._content[:24]) == b"version https://git-lfs.":
             raise ValueError("it is a Git LFS pointer; fetch the real file with `git lfs pull`")
         if self._numbers("Q", "the header") != (_FILE_MAGIC,):
             raise ValueError("it is not an MXNet .params file")

@@ -106,7 +106,7 @@ def gluoncv_spec(symbol: Symbol) -> ModelSpec | None:
     """The preset, if the outputs are the class, score and corner columns of one box_nms."""
     sources = {head.node.inputs[0] for head in symbol.heads if head.node.op == "slice_axis"}
     columns = [_columns(head) for head in symbol.heads]
-    if len(sources) != 1 or columns not in ([(0, 1), (1, 2), (2, end)] for end in (6, None)):
+    if len(sources) != 1 or not any(columns == [(0, 1), (1, 2), (2, end)] for end in (6, None)):
         return None
     nms = sources.pop().node
     if nms.op == "slice_axis" and nms.attrs.get("axis") == "1":

@@ -22,7 +22,8 @@ _COPY, _INFER, _COPY_REST, _MERGE, _SPLIT = 0, -1, -2, -3, -4
 
 def _decode(codes: Sequence[int], shape: Shape) -> list[int]:
     """Applies Reshape's special codes, all but -1. Raises IndexError if they do not fit the shape."""
-    pending, sizes, axis = list(codes), [], 0
+    sizes: list[int] = []
+    pending, axis = list(codes), 0
     while pending:
         code = pending.pop(0)
         if code == _COPY_REST:

@@ -66,7 +66,7 @@ _GRADIENT_ATTRIBUTES = {
 _OPTIONAL_AXIS_VERSION = 905
 
 
-def upgrade(symbol: Symbol) -> Symbol:
+def upgrade_symbol(symbol: Symbol) -> Symbol:
     """Takes over the nodes of `symbol`, and changes them."""
     nodes: list[Node] = []
     for node in symbol.nodes:

@@ -27,7 +27,9 @@ _POOLING = "kernel stride pad global_pool pool_type=max|avg|sum"
 def _window(op: Operation) -> tuple[Shape, Shape, Shape, Shape]:
     """The kernel, stride, dilation and padding."""
     count = len(op.expect_rank(3, 4, 5)) - 2
-    kernel, pad = op.sizes("kernel", count, least=1), op.sizes("pad", count, 0)
+    kernel = op.sizes("kernel", count, least=1)
+    # MXNet's "same" pooling wants three zeros here, though it has one axis.
+    pad = op.sizes("pad", count) if any(op.integers("pad", ())) else (0,) * count
     return kernel, op.sizes("stride", count, 1, least=1), op.sizes("dilate", count, 1, least=1), pad
 
 
