@@ -39,7 +39,7 @@ def bundles(tmp_path_factory):
     }
 
 
-@pytest.fixture(scope="module", params=["mxnet", "onnxruntime"])
+@pytest.fixture(scope="module", params=["mxnet", pytest.param("onnxruntime", marks=pytest.mark.slow)])
 def address(request, bundles, tmp_path_factory):
     log = tmp_path_factory.mktemp("server") / "log"
     with ServerProcess(*bundles.values(), "--runtime", request.param, "--threads", 1, log=log) as process:

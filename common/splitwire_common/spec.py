@@ -18,6 +18,7 @@ def _as_pair(value: Any) -> Any:
 
 Fraction: TypeAlias = Annotated[float, Field(ge=0, le=1)]
 Side: TypeAlias = Annotated[int, Field(ge=1, le=MAX_INPUT_SIDE)]
+Size: TypeAlias = Annotated[tuple[Side, Side], BeforeValidator(_as_pair)]
 PerChannel: TypeAlias = Annotated[tuple[float, ...], BeforeValidator(_as_list)]
 Interpolation: TypeAlias = Literal[
     "bilinear", "bicubic", "nearest", "area", "bilinear-antialias", "bicubic-antialias"
@@ -26,7 +27,7 @@ Interpolation: TypeAlias = Literal[
 
 class InputSpec(Record):
     # Width, then height. Bundles always have it; a spec may leave it to the model.
-    size: Annotated[tuple[Side, Side], BeforeValidator(_as_pair)] | None = None
+    size: Size | None = None
     layout: Literal["NCHW", "NHWC"] = "NCHW"
     color: Literal["RGB", "BGR", "GRAY"] = "RGB"
     # The model gets (pixel / divisor - mean) / std, with the channels in its own order.
@@ -38,6 +39,8 @@ class InputSpec(Record):
     rounding: Literal["nearest", "down"] = "nearest"
     align: Literal["center", "top-left"] = "center"
     pad_value: int = Field(default=0, ge=0, le=255)
+    # Fixed values for the model's other inputs, by name.
+    constants: dict[str, Any] = {}
 
     @field_validator("layout", "color", mode="before")
     @classmethod

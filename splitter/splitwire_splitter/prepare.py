@@ -84,7 +84,7 @@ def prepare(source: ModelSource, *, structure_only: bool = False) -> PreparedMod
     wanted_size = asked_size or spec.input.size
     original = imported.build(wanted_size)
 
-    fix_other_inputs(original, getattr(spec.input, "constants", {}))
+    fix_other_inputs(original, spec.input.constants)
     declared = image_input(original)
     input_spec = apply_facts(spec.input, {**facts_of(declared), **imported.input_facts}, users_keys)
     # A preset's size is a default for graphs that have none, not a claim about this one.
