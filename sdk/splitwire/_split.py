@@ -9,8 +9,6 @@ from splitwire_common.progress import no_progress
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
-DEFAULT_MAX_EDGE_SHARE = 0.35
-
 
 def split(
     model: StrPath,
@@ -22,7 +20,7 @@ def split(
     labels: StrPath | None = None,
     input_size: int | tuple[int, int] | None = None,
     cut: str | Sequence[str] = (),
-    max_edge_share: float = DEFAULT_MAX_EDGE_SHARE,
+    max_edge_share: float | None = None,
     progress: Callable[[str, int, int], None] | None = None,
 ) -> Path:
     """Cuts a model in two, checks the halves against the whole, and writes the bundle. Returns its path.

@@ -47,7 +47,8 @@ def run_whole(whole: WholeModel, spec: InputSpec, store: FileStore) -> dict[str,
     if whole.mxnet is not None:
         try:
             native = open_mxnet_original(whole, store)(inputs)
-        except RuntimeUnavailableError as error:
+        # MXNet's CPU kernels lack float16, for one.
+        except (ModelError, RuntimeUnavailableError) as error:
             logger.info("the import was not compared with MXNet itself: %s", error)
         else:
             native = {name: array.astype(outputs[name].dtype) for name, array in native.items()}
@@ -92,9 +93,8 @@ def check_route(manifest: Manifest, route: Route, crossing: Tensors, store: File
     codec = Codec(manifest, route)
     pixels = {route.top.inputs[0].name: probe_pixels(manifest.spec.input)}
     delivered = codec.decode(codec.encode(run_once(OnnxRuntime, route.top, store, pixels)))
-    if problem := difference(
-        crossing, delivered, _QUANTISED if route.quantised else OTHER_KERNELS, route.top.selected_outputs
-    ):
+    tolerance = _QUANTISED if route.quantised else OTHER_KERNELS
+    if problem := difference(crossing, delivered, tolerance, route.top.selected_outputs, by_line=False):
         raise ModelError(f"route {route.name!r} does not deliver the crossing tensors: {problem}")
 
 

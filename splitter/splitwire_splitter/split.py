@@ -30,11 +30,11 @@ def split_model(
     source: ModelSource,
     output: Path,
     cut_names: Sequence[str],
-    max_edge_share: float,
+    max_edge_share: float | None,
     progress: Progress = no_progress,
 ) -> Manifest:
     """Cuts at `cut_names`, or chooses the cut if there are none. Writes only if all checks pass."""
-    if not 0 < max_edge_share <= 1:
+    if max_edge_share is not None and not 0 < max_edge_share <= 1:
         raise UsageError(f"the edge's share must be above 0 and up to 1, not {max_edge_share}")
     _check_output(output)
     progress("Reading the model", 0, _STEPS)
@@ -105,7 +105,8 @@ def _require_spec(prepared: PreparedModel) -> None:
             "the graph does not say how to prepare its input or read its outputs, "
             "so give --preset or --spec. "
             f"Input: {prepared.original_input}. "
-            f"Outputs: {', '.join(map(str, prepared.outputs))}. {advice}."
+            f"Outputs: {', '.join(map(str, prepared.outputs))}. {advice}. "
+            "For raw tensors, give a spec that has only an [input] table."
         )
 
 

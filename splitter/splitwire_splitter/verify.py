@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from splitwire_cloud.runtime_choice import RUNTIMES
 from splitwire_common.bundle import Bundle
 from splitwire_common.codecs import Codec
-from splitwire_common.errors import FrameError, RuntimeUnavailableError
+from splitwire_common.errors import FrameError, ModelError, RuntimeUnavailableError
 from splitwire_common.heads import Postprocessor
 from splitwire_common.runtimes.base import RuntimeOptions
 from splitwire_common.runtimes.onnx_runtime import OnnxRuntime
 from splitwire_common.tensors import Array, Tensors
-from splitwire_splitter.comparison import OTHER_KERNELS, count_reproduced, difference
+from splitwire_splitter.comparison import OTHER_KERNELS, count_reproduced, difference, relative_error
+from splitwire_splitter.parity import probe_pixels
 from splitwire_splitter.whole import Run, open_mxnet_original, open_plain_onnx, whole_input
 
 
@@ -23,11 +24,13 @@ class Check:
     route: str
     runtime: str
     against: str
-    # A lossy route changes the outputs by design, so only its boxes are counted.
+    # A lossy route changes the outputs by design, so it is measured and does not fail.
     is_lossy: bool
     boxes_expected: int = 0
     boxes_found: int = 0
     boxes_reproduced: int = 0
+    # Over all outputs and pictures, as a fraction of an output's largest value. Reordered rows count too.
+    largest_error: float = 0.0
     # One for each picture that failed.
     problems: list[str] = field(default_factory=list)
 
@@ -97,6 +100,7 @@ def _compare(
         check.boxes_expected += len(wanted)
         check.boxes_found += len(found)
         check.boxes_reproduced += count_reproduced(wanted, found)
+    check.largest_error = max(check.largest_error, relative_error(expected, actual))
     if check.is_lossy:
         return None
     return difference(expected, actual, OTHER_KERNELS, bundle.manifest.whole.selected_outputs)
@@ -108,8 +112,10 @@ def _open_judges(bundle: Bundle, skipped: dict[str, str]) -> dict[str, Run]:
         judges["whole model"] = open_plain_onnx("the whole model", whole.onnx, bundle)
     if whole.mxnet:
         try:
-            judges["original in MXNet"] = open_mxnet_original(whole, bundle)
-        except RuntimeUnavailableError as error:
+            original, spec = open_mxnet_original(whole, bundle), bundle.manifest.spec.input
+            original(whole_input(whole, probe_pixels(spec), spec))
+            judges["original in MXNet"] = original
+        except (ModelError, RuntimeUnavailableError) as error:
             skipped["original in MXNet"] = str(error)
     return judges
 

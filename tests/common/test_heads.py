@@ -4,6 +4,7 @@ import pytest
 
 from splitwire import InferenceError, SpecError
 from splitwire_common.heads import Postprocessor
+from splitwire_common.heads.base import grid_cells
 from splitwire_common.nms import suppress
 from splitwire_common.spec import ModelSpec
 from splitwire_common.tensors import TensorSpec
@@ -87,3 +88,43 @@ def test_nms_agrees_with_opencv(seed):
     expected = cv2.dnn.NMSBoxesBatched(np.hstack([corners, sizes]).tolist(), scores, groups, 0, 0.4)
     kept = suppress(np.hstack([corners, corners + sizes]), scores, groups, 0.4, 300)
     assert kept.tolist() == list(expected)
+
+
+def test_the_probe_tells_raw_yolox_rows_from_decoded_ones():
+    def probe(table, decoded):
+        spec = ModelSpec.model_validate({"input": {"size": 64}, "head": YOLOX | {"decoded": decoded}})
+        outputs = [TensorSpec(name="out", dtype="float32", shape=(1, 80, 7))]
+        return Postprocessor(spec, outputs).check_probe({"out": table.astype(np.float32)})
+
+    random = np.random.default_rng(0)
+    raw = np.dstack([random.normal(scale=0.3, size=(1, 80, 4)), random.random((1, 80, 3))])
+    strides = np.repeat([8, 16], [64, 16])[:, None]
+    cells = np.concatenate([grid_cells((64, 64), 8), grid_cells((64, 64), 16)])
+    decoded = np.dstack([(raw[..., :2] + cells) * strides, np.exp(raw[..., 2:4]) * strides, raw[..., 4:]])
+    assert (probe(raw, False).head.decoded, probe(decoded, True).head.decoded) == (False, True)
+    for table, is_decoded, message in (
+        (raw, True, "decoded = false"),
+        (decoded, False, "decoded = true"),
+        (raw * 3, False, "sigmoids"),
+    ):
+        with pytest.raises(SpecError, match=message):
+            probe(table, is_decoded)
+
+
+def test_ssd_landmarks_are_offsets_from_the_anchors_centre():
+    head = {"type": "ssd", "feature_maps": [1], "sizes": [[0.5]], "landmarks": "points"}
+    outputs = {"offsets": np.zeros((1, 1, 4)), "scores": [[[0.1, 0.9]]], "points": [[[0, 0, 5, -5]]]}
+    found = detect(head, outputs, size=(32, 32))
+    np.testing.assert_allclose(found.boxes, [[8, 8, 24, 24]])
+    np.testing.assert_allclose(found.landmarks, [[[16, 16], [24, 8]]])
+
+
+def test_yolov8_rows_that_might_hold_an_objectness_are_refused_or_announced(caplog):
+    spec = ModelSpec.model_validate({"input": {"size": 64}, "head": {"type": "yolov8"}})
+    postprocess = Postprocessor(spec, [TensorSpec(name="out", dtype="float32", shape=(1, 84, 8))])
+    table = np.tile(np.float32([30, 30, 9, 9, 0.5, 0.1, 0.1, 0.1]), (1, 84, 1))
+    postprocess.check_probe({"out": table})
+    assert "If column 4 is an objectness" in caplog.text
+    table[..., 4] = 1
+    with pytest.raises(SpecError, match="column 4 of 'out' is an objectness"):
+        postprocess.check_probe({"out": table})

@@ -183,6 +183,12 @@ def test_an_expected_failure_is_one_message(command, status, message, squares, s
     assert not (tmp_path / "out").exists()
 
 
+def test_a_list_of_problems_has_a_line_for_each(cli, tmp_path):
+    (tmp_path / "m.cfg").write_text("[net]\nwidth=32\nheight=32\nchannels=3\n[reorg]\n[region]\n")
+    status, _, errors = cli("inspect", tmp_path / "m.cfg")
+    assert (status, [line[:8] for line in errors.splitlines()[1:3]]) == (1, ["  line 5", "  line 6"])
+
+
 def test_a_missing_extra_is_named(squares):
     script = "import sys; sys.modules['onnx_ir'] = None; import splitwire.__main__"
     result = subprocess.run(

@@ -42,3 +42,14 @@ def test_a_box_is_reproduced_once_by_its_own_class():
     assert count_reproduced(expected, actual) == 1
     assert count_reproduced(expected, expected) == 4
     assert count_reproduced(expected, actual[:0]) == 0
+
+
+@pytest.mark.parametrize("selected", [(), ["y"]])
+def test_a_wrong_score_or_class_shows_beside_pixel_coordinates(selected):
+    table = np.dstack([ROWS, np.full((1, 100, 2), (0.9, 3), np.float32)])
+    for column, wrong in ((4, 0.8), (5, 4)):
+        other = table.copy()
+        other[..., column] = wrong
+        assert difference({"y": table}, {"y": other}, 2e-3, selected)
+        assert difference({"y": table.transpose(0, 2, 1)}, {"y": other.transpose(0, 2, 1)}, 2e-3)
+    assert difference({"y": table}, {"y": table * np.float32(1.001)}, 2e-3, selected) is None

@@ -197,6 +197,11 @@ def test_the_default_cut_has_the_fewest_values_within_the_share(share, expected,
         choose_cut(cuts, 0.1)
 
 
+def test_the_default_share_gives_way_to_the_earliest_cut_with_a_warning(save, caplog):
+    assert choose_cut(finder(save("skip")).legal_cuts(), None).names == ("a",)
+    assert "even the earliest cut leaves the edge 42.9%" in caplog.text
+
+
 def test_halves_that_differ_from_the_whole_are_not_written(save, monkeypatch, tmp_path):
     def faulty_bottom(model, cut):
         half = real_bottom(model, cut)
@@ -237,6 +242,8 @@ def test_the_channel_axis_follows_the_layout(nodes, axis, tmp_path):
     [
         ("s = Sigmoid(a)  t = Mul(a, s)", True),
         ("t = Add(a, grid)", True),
+        ("t = MatMul(a, grid)", True),
+        ("e = Exp(a)  t = MatMul(e, grid)", False),
         ("s = Sigmoid(a)  t = Add(s, grid)", False),
         ("e = Exp(a)  t = Concat <axis = 1> (a, e)", False),
         ("z = Mul(a, zero)  ids = Add(z, one)  t = Concat <axis = 2> (z, ids)", False),

@@ -94,3 +94,15 @@ def test_an_mxnet_model_splits_without_mxnet(tmp_path):
     subprocess.run([sys.executable, "-c", script, *arguments], check=True)
     with Bundle(splitwire.split(symbol, tmp_path / "with", spec=spec, cut="coarse")) as checked:
         assert checked.path.read_bytes() == (tmp_path / "without").read_bytes()
+
+
+def test_a_deeper_nets_weights_are_neither_taken_unasked_nor_in_silence(tmp_path, caplog):
+    shallow = conv(require_mxnet().sym.var("camera"), "first", 4)
+    save(conv(shallow, "second", 4), tmp_path)
+    shallow.save(str(tmp_path / "shallow-symbol.json"))
+    (tmp_path / "._x.params").write_text("metadata")
+    source = ModelSource(str(tmp_path / "shallow-symbol.json"), input_size=16)
+    with pytest.raises(splitwire.ModelError, match="name them with --weights"):
+        prepare(source)
+    prepare(ModelSource(source.model, tmp_path / "m-0000.params", input_size=16))
+    assert "does not use 2 arrays of m-0000.params" in caplog.text

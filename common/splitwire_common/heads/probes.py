@@ -58,7 +58,8 @@ def require_centers_and_sizes(boxes: Array, name: str, input_size: tuple[int, in
     remedy = "if they are YOLOX's offsets, use the yolox preset"
     if has_negative_sizes(boxes[:, 2:]):
         raise SpecError(f"the boxes in {name!r} have negative sizes, so they are not decoded; {remedy}")
-    is_dense = len(boxes) >= 4 * _ENOUGH_ROWS and (boxes[:, 2:] > 0).all()
+    boxes = boxes[(boxes[:, 2:] > 0).all(axis=1)]
+    is_dense = len(boxes) >= 4 * _ENOUGH_ROWS
     if is_dense and min(input_size) >= 128 and boxes[:, :2].max() < min(input_size) / 16:
         raise SpecError(
             f"all boxes in {name!r} lie in the picture's corner, so they are not in pixels; "

@@ -1,5 +1,6 @@
 """YOLOv8 and its successors: a centre, a size and class scores for each cell, or finished rows."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -13,6 +14,8 @@ from splitwire_common.heads.grids import usual_cell_counts
 from splitwire_common.heads.probes import require_centers_and_sizes, require_probabilities
 from splitwire_common.schema import Record
 from splitwire_common.tensors import Array, Tensors, TensorSpec
+
+_log = logging.getLogger(__name__)
 
 _Layout: TypeAlias = Literal["columns", "rows", "end-to-end"]
 
@@ -38,6 +41,7 @@ class Yolov8Head(Head):
         output = find_output(outputs, settings.output, "output")
         self._name, self._input_size = output.name, input_size
         self._layout = settings.layout or _layout_by_shape(output, input_size)
+        self._is_by_shape = settings.layout is None
         self._scale = np.array(input_size * 2 if settings.units == "fractions" else 1, np.float32)
         self._finished: Head | None = None
         if self._layout == "end-to-end":
@@ -64,6 +68,17 @@ class Yolov8Head(Head):
             return self._finished.check_probe(outputs)
         table = self._table(outputs)
         require_centers_and_sizes(table[:, :4] * self._scale, self._name, self._input_size)
+        if self._layout == "rows" and self._is_by_shape and table.shape[1] != _COLUMNS_WITH_OBJECTNESS - 1:
+            other = "use a spec that extends yolox, with head.decoded = true"
+            if table.shape[1] > 5 and (table[:, 4] == 1).all():
+                raise SpecError(f"column 4 of {self._name!r} is an objectness, as YOLOv6 writes it; {other}")
+            _log.warning(
+                'reading %r as boxes and %d class scores, which head.layout = "rows" confirms. '
+                "If column 4 is an objectness, %s",
+                self._name,
+                self.class_count,
+                other,
+            )
         remedy = "if other values follow the classes, set head.classes; else check head.layout"
         require_probabilities(table[:, 4:], self._name, remedy)
         return {}
@@ -85,7 +100,7 @@ def _layout_by_shape(output: TensorSpec, input_size: tuple[int, int]) -> _Layout
         if rows not in (*cells, *usual_cell_counts(input_size, 3)):
             if columns == 6 and (rows or 0) <= _MAX_FINISHED_ROWS:
                 return "end-to-end"
-            if rows and columns and 4 < rows < columns:
+            if rows and columns and (4 < rows < columns or rows == _COLUMNS_WITH_OBJECTNESS - 1):
                 return "columns"
     elif shape == (None, 6):
         return "end-to-end"

@@ -1,6 +1,6 @@
 """Reads a stored ONNX graph, whose large weights are external data: files of the bundle."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -18,10 +18,7 @@ def read_onnx_graph(net: Net, store: FileStore) -> onnx.ModelProto:
         model = onnx.ModelProto.FromString(bytes(store.read(graph.graph)))
         _check_interface(model.graph.input, net.inputs)
         _check_interface(model.graph.output, net.outputs)
-        locations = {
-            tensor.name: onnx.external_data_helper.ExternalDataInfo(tensor).location
-            for tensor in _external(model)
-        }
+        locations = {tensor.name: _location(tensor) for tensor in _external(model)}
         check_names(graph.weights, locations)
         if locations != graph.weights:
             raise TensorError("a weight lies in another file")
@@ -36,12 +33,22 @@ def weight_files(graph: StoredGraph, store: FileStore) -> dict[str, Content]:
 
 def assemble_onnx(net: Net, store: FileStore) -> bytes:
     """The serialised model with its weights inside."""
-    model = read_onnx_graph(net, store)
+    return with_weights_inside(
+        read_onnx_graph(net, store).SerializeToString(), weight_files(net.graphs[ONNX], store)
+    )
+
+
+def with_weights_inside(graph: bytes, files: Mapping[str, Content]) -> bytes:
+    model = onnx.ModelProto.FromString(graph)
     for tensor in _external(model):
+        tensor.raw_data = bytes(files[_location(tensor)])
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")
-        tensor.raw_data = bytes(store.read(net.graphs[ONNX].weights[tensor.name]))
     return model.SerializeToString()
+
+
+def _location(tensor: onnx.TensorProto) -> str:
+    return next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
 
 
 def _external(model: onnx.ModelProto) -> list[onnx.TensorProto]:

@@ -9,6 +9,7 @@ from splitwire_common.errors import RuntimeUnavailableError
 from splitwire_common.files import Content, FileStore
 from splitwire_common.net import ONNX, StoredGraph
 from splitwire_common.runtimes.base import Runtime, RuntimeOptions
+from splitwire_common.runtimes.onnx_graph import read_onnx_graph, weight_files, with_weights_inside
 from splitwire_common.tensors import Array, Tensors
 
 _CUDA = "CUDAExecutionProvider"
@@ -31,7 +32,10 @@ def open_session(
     settings.intra_op_num_threads = options.threads or 0
     # Threads that spin between frames take the cores from the other stages of the pipeline.
     settings.add_session_config_entry("session.force_spinning_stop", "1")
-    if files:
+    if files and not hasattr(settings, "add_external_initializers_from_files_in_memory"):
+        # The last release for Python 3.10 lacks it, at the price of two more copies while the graph loads.
+        model = with_weights_inside(model, files)
+    elif files:
         buffers = [np.frombuffer(content, np.uint8) for content in files.values()]
         settings.add_external_initializers_from_files_in_memory(list(files), buffers, list(map(len, buffers)))
     if not optimise:
@@ -60,8 +64,6 @@ class OnnxRuntime(Runtime):
     graph_format = ONNX
 
     def _open(self, graph: StoredGraph, store: FileStore, options: RuntimeOptions) -> None:
-        from splitwire_common.runtimes.onnx_graph import read_onnx_graph, weight_files
-
         model = read_onnx_graph(self.net, store).SerializeToString()
         self._session = open_session(model, options, weight_files(graph, store))
         self._output_names = [spec.name for spec in self.net.outputs]

@@ -4,8 +4,6 @@ import argparse
 import re
 from pathlib import Path
 
-from splitwire._split import DEFAULT_MAX_EDGE_SHARE
-
 CLOUD_RUNTIMES = ("auto", "mxnet", "onnxruntime")
 
 
@@ -49,7 +47,6 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max-edge-share",
         type=fraction,
-        default=DEFAULT_MAX_EDGE_SHARE,
         metavar="SHARE",
-        help="the most multiply-adds that a chosen cut leaves to the edge (default: %(default)s)",
+        help="the most multiply-adds that a chosen cut leaves to the edge (default: 0.35)",
     )

@@ -23,7 +23,7 @@ class _StderrHandler(logging.Handler):
         level = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
         text = self.format(record)
         # sys.stderr is looked up each time, since a progress bar swaps it to keep lines above itself.
-        print(f"splitwire: {level}{text if record.exc_info else printable(text)}", file=sys.stderr)
+        print(f"splitwire: {level}{_indented(text)}", file=sys.stderr)
 
 
 _HANDLER = _StderrHandler()
@@ -39,7 +39,12 @@ def start_logging() -> None:
 
 
 def print_error(message: str) -> None:
-    print(f"splitwire: error: {printable(message)}", file=sys.stderr)
+    print(f"splitwire: error: {_indented(message)}", file=sys.stderr)
+
+
+def _indented(message: str) -> str:
+    """Further lines are indented, so that a line break in a file's name cannot pass for a new message."""
+    return "\n  ".join(map(printable, message.strip().split("\n")))
 
 
 def printable(text: str) -> str:

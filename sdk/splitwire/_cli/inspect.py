@@ -116,7 +116,6 @@ def _describe_model(args: argparse.Namespace) -> dict[str, Any]:
         "outputs": list(map(_describe_tensor, prepared.outputs)),
         "fitting_presets": prepared.fitting_presets(),
         "total_macs": prepared.cuts.total_macs,
-        "max_edge_share": args.max_edge_share,
         "default_cut": default,
         "cuts": [{"cut": list(c.names)} | _describe_cut(c.crossing, c.edge_macs, c.edge_share) for c in cuts],
     }
@@ -129,7 +128,6 @@ def _print_model(report: dict[str, Any]) -> None:
         numbers = (f"{cut['edge_share']:.1%}", f"{cut['values']:,}", f"{cut['bytes']:,}")
         rows.append((mark, *numbers, ",".join(cut["cut"]), _list_tensors(cut["tensors"])))
     print_table(rows, "<>>><<")
-    within = f"within an edge's share of {report['max_edge_share']:.0%}"
     default = report["default_cut"]
     print()
     print_table(
@@ -141,7 +139,9 @@ def _print_model(report: dict[str, Any]) -> None:
             ("legal cuts", str(len(report["cuts"]))),
             (
                 "* default cut",
-                f"{','.join(default)}: the fewest values {within}" if default else f"none {within}",
+                f"{','.join(default)}: the fewest values within --max-edge-share"
+                if default
+                else "none within --max-edge-share",
             ),
         ],
         "<<",

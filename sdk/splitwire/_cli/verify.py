@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,6 +16,10 @@ if TYPE_CHECKING:
     from splitwire_common.spec import InputSpec
     from splitwire_common.tensors import Array
     from splitwire_splitter.verify import Check, Verification
+
+logger = logging.getLogger(__name__)
+
+_GOOD_SHARE = 0.9
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,9 +45,10 @@ def run(args: argparse.Namespace) -> int:
             result = verify(bundle, _pictures(args.sources, spec, unreadable, progress))
         else:
             result = verify(bundle, [("the synthetic picture", probe_pixels(spec))])
+    _warn(result, has_head=bundle.manifest.spec.head is not None)
     if args.json:
         print(json.dumps({"passed": result.passed, **dataclasses.asdict(result), "unreadable": unreadable}))
-    else:
+    elif result.picture_count:
         _print_text(result, bool(args.sources))
     return 0 if result.passed and not unreadable else 1
 
@@ -62,6 +68,16 @@ def _pictures(
             unreadable.append(frame.source)
         else:
             yield title_of(frame), preprocess(frame.content, spec)[0]
+
+
+def _warn(result: "Verification", has_head: bool) -> None:
+    if not result.picture_count:
+        logger.warning("no picture could be read")
+    elif has_head and not any(check.boxes_expected for check in result.checks):
+        logger.warning("the model finds nothing in these pictures, so no boxes were compared")
+    weak = (c for c in result.checks if c.is_lossy and c.boxes_reproduced < _GOOD_SHARE * c.boxes_expected)
+    for route in dict.fromkeys(check.route for check in weak):
+        logger.warning("route %s loses many boxes at this cut; cut elsewhere, or use lossless", route)
 
 
 def _print_text(result: "Verification", has_sources: bool) -> None:
@@ -87,6 +103,8 @@ def _findings(check: "Check") -> tuple[str, str, str]:
     outputs = (
         f"{len(check.problems)} differ" if check.problems else "quantised" if check.is_lossy else "equal"
     )
+    if check.is_lossy and not check.boxes_expected and not check.problems:
+        outputs = f"within {check.largest_error:.1%}"
     share = f" ({check.boxes_reproduced / check.boxes_expected:.1%})" if check.boxes_expected else ""
     reproduced = f"{check.boxes_reproduced} of {check.boxes_expected}{share}"
     return outputs, reproduced, str(check.boxes_found - check.boxes_reproduced)

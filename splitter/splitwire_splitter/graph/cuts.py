@@ -1,5 +1,6 @@
 """Finds, checks and chooses cuts. A cut is a set of nodes that is closed under ancestors."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,10 @@ from splitwire_common.schema import suggest
 from splitwire_common.tensors import Array, TensorSpec
 from splitwire_splitter.graph.macs import count_macs
 from splitwire_splitter.graph.values import dtype_name, name_of, spec_of, static_shape, values_read_by
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_MAX_EDGE_SHARE = 0.35
 
 
 @dataclass(frozen=True)
@@ -160,15 +165,22 @@ class CutFinder:
         return f"the model computes no tensor {name!r} from its input{suggest(name, list(self._maker))}"
 
 
-def choose_cut(cuts: Sequence[Cut], max_edge_share: float) -> Cut:
+def choose_cut(cuts: Sequence[Cut], max_edge_share: float | None) -> Cut:
     """The fewest crossing values within the share.
 
-    Among equals the deepest wins: it compresses better and leaves the server less to do.
+    Among equals the deepest wins: it compresses better and leaves the server less to do. Without a
+    share, the default gives way if even the earliest cut exceeds it.
     """
     # A top net without multiply-adds would only rearrange the picture.
     useful = [cut for cut in cuts if cut.edge_macs] or cuts
     if not useful:
         raise CutError("the model has no legal cut")
+    if max_edge_share is None:
+        max_edge_share = max(DEFAULT_MAX_EDGE_SHARE, min(cut.edge_share for cut in useful))
+        if max_edge_share > DEFAULT_MAX_EDGE_SHARE:
+            logger.warning(
+                "even the earliest cut leaves the edge %.1f%% of the multiply-adds", 100 * max_edge_share
+            )
     allowed = [cut for cut in useful if cut.edge_share <= max_edge_share]
     if not allowed:
         raise CutError(

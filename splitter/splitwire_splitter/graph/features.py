@@ -6,7 +6,7 @@ change the classes, and no error would show it.
 
 import onnx_ir as ir
 
-from splitwire_splitter.graph.values import constant_of, name_of
+from splitwire_splitter.graph.values import constant_of, name_of, static_shape
 
 _MAKERS = {
     "Conv", "ConvTranspose", "Gemm", "GroupNormalization", "InstanceNormalization", "LayerNormalization",
@@ -20,6 +20,7 @@ _KEEPERS = {
     "Resize", "Selu", "Sigmoid", "Slice", "Softplus", "SpaceToDepth", "Split", "Squeeze", "Tanh", "Transpose",
     "Unsqueeze",
 }  # fmt: skip
+_MAX_BOX_COLUMNS = 8
 _COMBINERS = {"Add", "Concat", "Div", "Max", "Min", "Mul", "Sub", "Sum"}
 
 
@@ -28,12 +29,19 @@ def feature_maps(graph: ir.Graph) -> set[str]:
     features: set[ir.Value | None] = set()
     for node in graph:
         if node.domain == "" and (
-            node.op_type in _MAKERS
+            (node.op_type in _MAKERS and not _converts_boxes(node, features))
             or (node.op_type in _KEEPERS and node.inputs[0] in features)
             or (node.op_type in _COMBINERS and all(v in features or _is_gentle(v, node) for v in node.inputs))
         ):
             features.update(node.outputs)
     return {name_of(value) for value in features if value is not None and value.name}
+
+
+def _converts_boxes(node: ir.Node, features: set[ir.Value | None]) -> bool:
+    """Some exports turn centres and sizes into corners with a small matrix."""
+    if node.op_type not in ("Gemm", "MatMul") or not features.isdisjoint(node.inputs):
+        return False
+    return (static_shape(node.inputs[0]) or (0,))[-1] <= _MAX_BOX_COLUMNS
 
 
 def _is_gentle(value: ir.Value | None, node: ir.Node) -> bool:

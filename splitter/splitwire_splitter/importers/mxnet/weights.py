@@ -25,25 +25,33 @@ _MAX_LISTED = 12
 
 def not_a_symbol(params_path: Path) -> ModelError:
     """The error for a weights file that was given as the model."""
-    symbol = params_path.with_name(re.sub(r"-\d+$", "", params_path.stem) + "-symbol.json")
+    symbol = _symbol_of(params_path)
     remedy = f"Give {symbol} as the model" if symbol.is_file() else _HOW_TO_EXPORT
     return ModelError(f"{params_path} holds weights but no graph, which is in a -symbol.json file. {remedy}.")
 
 
 def find_weights(symbol_path: Path) -> Path:
     prefix = symbol_path.stem.removesuffix("-symbol")
-    found = sorted(path for path in symbol_path.parent.glob("*.params") if path.is_file())
+    # macOS leaves a "._" file of metadata beside each file that it copies.
+    found = sorted(
+        p for p in symbol_path.parent.glob("[!.]*") if p.suffix.lower() == ".params" and p.is_file()
+    )
     own = {p: int(m[1]) for p in found if (m := re.fullmatch(rf"{re.escape(prefix)}-([0-9]+)", p.stem))}
     if own:
         chosen = max(own, key=own.__getitem__)
         if len(own) > 1:
             logger.warning("using %s, the last of %d epochs; --weights picks another", chosen.name, len(own))
         return chosen
+    found = [path for path in found if not _symbol_of(path).is_file()]
     if len(found) == 1:
         logger.info("using the weights %s", found[0])
         return found[0]
     names = _listed([path.name for path in found])
-    problem = f"any of {names} could be its weights" if found else "no other .params file either"
+    problem = (
+        f"any of {names} could be its weights"
+        if found
+        else "no .params file that another symbol does not own"
+    )
     raise ModelError(
         f"there is no {prefix}-0000.params beside {symbol_path}, and {problem}; name them with --weights"
     )
@@ -62,10 +70,22 @@ def bind_weights(symbol: Symbol, path: Path) -> tuple[Node, dict[str, Array]]:
         )
     learned = {source.node for node in symbol.nodes if node.op in _LAYERS for source in node.inputs[1:]}
     if len(unbound) == 1 and unbound[0] not in learned:
+        # Training checkpoints hold leftovers, but so do the weights of a deeper net.
+        if unused := [name for name in stored if name not in arrays]:
+            logger.warning(
+                "the symbol does not use %d arrays of %s (%s). Are the two files of one model?",
+                len(unused),
+                path.name,
+                _listed(unused, 3),
+            )
         return unbound[0], arrays
     if not unbound:
         raise ModelError(f"the symbol has no input: {path} holds a value for each of its variables")
     raise _unbound_error(unbound, learned, path)
+
+
+def _symbol_of(params_path: Path) -> Path:
+    return params_path.with_name(re.sub(r"-\d+$", "", params_path.stem) + "-symbol.json")
 
 
 def _checked(variable: Node, array: Array) -> Array:
