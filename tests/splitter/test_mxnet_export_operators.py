@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -304,8 +305,20 @@ CASES = [*CONVOLUTIONS, *POOLS, *NORMALISATIONS, *RESIZES, *LAYOUTS, *PRODUCTS, 
 CASES += [*ARITHMETIC, *ACTIVATIONS]
 
 
+# ONNX Runtime 1.23, the last for Python 3.10, cannot judge these: it fails on them, or miscounts padding.
+BEYOND_OLD_RUNTIME = {
+    "AveragePool-float32-1-[2,2]-[0,0,1,1]",
+    "AveragePool-float32-1-[2,2]-SAME_UPPER",
+    "LayerNormalization-float32--2",
+    "ReduceSum-float32-1",
+    "Swish-float32-1.3",
+}
+
+
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_operator_matches_onnx_runtime(case):
+    if str(case) in BEYOND_OLD_RUNTIME and version("onnxruntime").startswith("1.23."):
+        pytest.skip("this ONNX Runtime cannot judge the case")
     assert_mxnet_matches(case.model(), case.inputs)
     # A convolution leaves its result in one of oneDNN's own layouts, and may fuse with what follows.
     if case.feature_maps:

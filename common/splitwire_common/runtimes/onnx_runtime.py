@@ -70,7 +70,9 @@ class OnnxRuntime(Runtime):
 
     def _run(self, inputs: Tensors) -> dict[str, Array]:
         outputs = self._session.run(self._output_names, dict(inputs))
-        return dict(zip(self._output_names, outputs, strict=True))
+        # Some releases hand back the caller's own memory for an input that is an output too.
+        named = zip(self._output_names, outputs, strict=True)
+        return {name: array.copy() if name in inputs else array for name, array in named}
 
     def close(self) -> None:
         self._session = None

@@ -173,8 +173,9 @@ def infer_node(model: ir.Model, node: ir.Node) -> None:
     if any(value.type is None for value in read):
         return  # Its outputs stay without a shape, so they cannot cross a cut.
     schema = _schema(model, node)
-    # ONNX does not know a runtime's own operators, and counts pooling windows that start in the padding.
-    if (schema is None or node.attributes.get_int("ceil_mode")) and _infer_by_running(model, node):
+    # ONNX has no inference for some operators, and counts pooling windows that start in the padding.
+    is_inferable = schema is not None and schema.has_type_and_shape_inference_function
+    if (not is_inferable or node.attributes.get_int("ceil_mode")) and _infer_by_running(model, node):
         return
     if schema is None:
         logger.warning("the shape that %s gives is unknown, so later cuts and work are too", _describe(node))
