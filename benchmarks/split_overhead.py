@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import os
 import platform
+import random
 import statistics
 import tempfile
 import time
@@ -65,8 +66,10 @@ def all_at_once(work: Callable[..., list[object]], items: list[object]) -> Conte
 
 
 def race(contenders: dict[str, Contender], rounds: int) -> dict[str, list[float]]:
-    """They take turns, so that a noisy neighbour slows all alike. The first round only warms up."""
-    times_ms = [{name: run() for name, run in contenders.items()} for _ in range(rounds + 1)]
+    """They take turns in a new order each round, so that noise favours none. The first round warms up."""
+    shuffler = random.Random(0)
+    orders = [shuffler.sample(list(contenders), len(contenders)) for _ in range(rounds + 1)]
+    times_ms = [{name: contenders[name]() for name in order} for order in orders]
     return {name: [times[name] for times in times_ms[1:]] for name in contenders}
 
 
