@@ -114,3 +114,12 @@ def test_offline_the_message_says_what_is_missing_and_how_to_supply_it(command, 
     assert "model.safetensors" in result.stderr.splitlines()[-1]
     assert "--weights FOLDER" in result.stderr.splitlines()[-1]
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", [name for name, (_, preset) in MODELS.items() if preset])
+def test_without_a_preset_split_names_the_one_that_fits_and_does_not_guess(name, tmp_path):
+    model, preset = MODELS[name]
+    size = 260 if preset == "ssd-facemask" else None
+    with pytest.raises(splitwire.UsageError, match=f"Outputs: .*Presets that fit these outputs: {preset}\\."):
+        splitwire.split(asset(f"models/{model}"), tmp_path / "out", input_size=size)
+    assert not list(tmp_path.iterdir())

@@ -9,6 +9,10 @@ class UsageError(SplitwireError, ValueError):
     """An argument or option has a value that cannot work."""
 
 
+class InputSizeNeededError(UsageError):
+    """The model takes any size, and none was given."""
+
+
 class MissingExtraError(SplitwireError, ImportError):
     """An optional part of splitwire is not installed."""
 

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 import pydantic
 
-from splitwire_common.errors import ModelError, SpecError, UsageError
+from splitwire_common.errors import InputSizeNeededError, ModelError, SpecError, UsageError
 from splitwire_common.schema import describe, suggest
 from splitwire_common.spec import InputSpec
 from splitwire_common.tensors import TensorSpec
@@ -119,7 +119,9 @@ def settle_size(
     fixed = (axes["W"], axes["H"])
     width, height = (own or given for own, given in zip(fixed, wanted or (None, None), strict=True))
     if width is None or height is None:
-        raise UsageError(f"the model's input {declared} has no fixed size; give one with --input-size")
+        raise InputSizeNeededError(
+            f"the model's input {declared} has no fixed size; give one with --input-size"
+        )
     if wanted and wanted != (width, height) and not is_default:
         raise SpecError(
             f"the model's input {declared} is fixed at {width}x{height}, "

@@ -1,12 +1,14 @@
 """Splits a model and writes its bundle."""
 
+import contextlib
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
 import onnx_ir as ir
 
 from splitwire_common.bundle import is_bundle, write_bundle
-from splitwire_common.errors import UsageError
+from splitwire_common.errors import InputSizeNeededError, ModelError, SpecError, UsageError
 from splitwire_common.files import MemoryStore
 from splitwire_common.heads import Postprocessor
 from splitwire_common.manifest import Manifest, Route, StoredCut
@@ -24,6 +26,7 @@ from splitwire_splitter.prepare import ModelSource, PreparedModel, prepare
 from splitwire_splitter.whole import store_whole
 
 _STEPS = 5
+_EXAMPLE_SIDE = 640
 
 
 def split_model(
@@ -38,8 +41,7 @@ def split_model(
         raise UsageError(f"the edge's share must be above 0 and up to 1, not {max_edge_share}")
     _check_output(output)
     progress("Reading the model", 0, _STEPS)
-    prepared = prepare(source)
-    _require_spec(prepared)
+    prepared = _prepare_with_spec(source)
     progress("Cutting", 1, _STEPS)
     cut = prepared.cuts.at(cut_names) if cut_names else choose_cut(prepared.cuts.legal_cuts(), max_edge_share)
     manifest, store = build_bundle(prepared, cut, Path(source.model).name, progress)
@@ -97,14 +99,27 @@ def in_both_formats(model: ir.Model, store: MemoryStore) -> Net:
         return net.without_graph(MXNET, str(error))
 
 
-def _require_spec(prepared: PreparedModel) -> None:
+def _prepare_with_spec(source: ModelSource) -> PreparedModel:
+    try:
+        prepared = prepare(source)
+    except InputSizeNeededError:
+        # A preset may bring a size, so one that is missing is the first thing to ask for.
+        with contextlib.suppress(ModelError, SpecError):
+            example = prepare(dataclasses.replace(source, input_size=_EXAMPLE_SIDE))
+            _require_spec(example, f"Input (of a free size, here {_EXAMPLE_SIDE}; --input-size sets it)")
+        raise
+    _require_spec(prepared, "Input")
+    return prepared
+
+
+def _require_spec(prepared: PreparedModel, input_title: str) -> None:
     if not prepared.has_spec:
         fitting = prepared.fitting_presets()
         advice = f"Presets that fit these outputs: {', '.join(fitting)}" if fitting else "No preset fits them"
         raise UsageError(
             "the graph does not say how to prepare its input or read its outputs, "
             "so give --preset or --spec. "
-            f"Input: {prepared.original_input}. "
+            f"{input_title}: {prepared.original_input}. "
             f"Outputs: {', '.join(map(str, prepared.outputs))}. {advice}. "
             "For raw tensors, give a spec that has only an [input] table."
         )

@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from splitwire_common.errors import ModelError, UsageError
+from splitwire_common.errors import InputSizeNeededError, ModelError
 from splitwire_common.presets import load_preset
 from splitwire_common.spec import HeadSpec, ModelSpec
 from splitwire_common.tensors import Array
@@ -42,7 +42,9 @@ class PictureInput:
 
     def value(self, size: tuple[int, int] | None) -> ir.Value:
         if (size := size or self.size) is None:
-            raise UsageError(f"the model's input {self.name!r} has no fixed size; give one with --input-size")
+            raise InputSizeNeededError(
+                f"the model's input {self.name!r} has no fixed size; give one with --input-size"
+            )
         sizes = {"N": 1, "C": self.channels, "H": size[1], "W": size[0]}
         return tensor_value(self.name, self.dtype, tuple(sizes[axis] for axis in self.layout))
 
