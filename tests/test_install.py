@@ -37,7 +37,9 @@ def wheel(tmp_path_factory):
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_the_demo_runs(origin, wheel, tmp_path):
     detr_checkpoint()
-    requirement = f"{wheel}[all]" if origin == "wheel" else f"splitwire[all] @ git+{ROOT.as_uri()}"
+    # Older versions of pip refuse a file URL without a host.
+    url = ROOT.as_uri().replace("file://", "git+file://localhost", 1)
+    requirement = f"{wheel}[all]" if origin == "wheel" else f"splitwire[all] @ {url}"
     result = install(tmp_path, requirement)("demo")
     assert result.returncode == 0, result.stderr
     assert "person" in result.stdout.split()
