@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -58,8 +58,10 @@ def _opened(path: Path, formats: str) -> "Iterator[InputContainer]":
     import av
 
     options = {"format_whitelist": formats, "max_pixels": str(MAX_IMAGE_PIXELS)}
+    # Before PyAV 19, a title in a legacy encoding fails the whole file unless this is set.
+    lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     # Through a file object, so that FFmpeg does not read a name such as "a:b.mp4" as an address.
-    with path.open("rb") as file, av.open(file, "r", options=options, metadata_errors="ignore") as video:
+    with path.open("rb") as file, av.open(file, "r", options=options, **lenient) as video:
         yield video
 
 
@@ -67,7 +69,7 @@ def _frames(video: "InputContainer", source: str) -> Iterator[Array]:
     if not video.streams.video:
         raise ImageError(f"{source} has no video track")
     track = video.streams.video[0]
-    check_pixel_count(max(track.width, 1), max(track.height, 1), source)
+    check_pixel_count(max(track.codec_context.width, 1), max(track.codec_context.height, 1), source)
     track.codec_context.options["max_pixels"] = str(MAX_IMAGE_PIXELS)
     packet_count, end_s = 0, None
     # All tracks, since the declared duration is that of the longest.

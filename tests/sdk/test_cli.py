@@ -76,6 +76,15 @@ def test_a_video_gives_numbered_upright_frames(name, rotation, detect, tmp_path,
     assert [(row["frame"], row["boxes"]) for row in rows] == [(n, [cell_box(n, 16)]) for n in range(12)]
 
 
+def test_metadata_in_a_legacy_encoding_does_not_cost_the_video(detect, tmp_path):
+    path = save_video(tmp_path / "clip.avi", 3)
+    content = path.read_bytes()
+    assert b"Lavf" in content
+    path.write_bytes(content.replace(b"Lavf", b"caf\xe9"))
+    status, rows = detect(path)
+    assert (status, len(rows)) == (0, 3)
+
+
 def test_motion_jpeg_and_a_misnamed_video_give_all_their_frames(detect, tmp_path):
     with (tmp_path / "camera.mjpg").open("wb") as file:
         for number in range(9):
