@@ -8,6 +8,7 @@ import pydantic
 from pydantic import Field, NonNegativeInt, model_validator
 
 from splitwire_common.errors import BundleError, UsageError
+from splitwire_common.fit import Fit
 from splitwire_common.limits import MAX_BUNDLE_BYTES, MAX_UNPACKED_BYTES
 from splitwire_common.net import ONNX, Net, Sha256, StoredGraph
 from splitwire_common.schema import Record, describe
@@ -38,10 +39,29 @@ class Route(Record):
     name: str
     kind: Literal["split"] = "split"
     cut: NonNegativeInt
-    codec: Literal["lossless", "int8"]
+    codec: Literal["lossless", "int8", "fitted"]
     top: Net
     # By crossing tensor. The top net gives all others as they are.
     quantised: dict[str, Quantisation] = {}
+    fit: Fit | None = None
+
+    @model_validator(mode="after")
+    def _check_fit(self) -> "Route":
+        if (self.codec == "fitted") != (self.fit is not None):
+            raise ValueError("a route has a fit if, and only if, its codec is fitted")
+        return self
+
+    @property
+    def is_lossy(self) -> bool:
+        return bool(self.quantised or self.fit)
+
+    @property
+    def nets(self) -> list[Net]:
+        return [self.top, self.fit.synthesis] if self.fit else [self.top]
+
+    @property
+    def edge_files(self) -> set[str]:
+        return self.top.graphs[ONNX].files | ({self.fit.tables} if self.fit else set())
 
 
 class WholeModel(Record):
@@ -90,13 +110,15 @@ class Manifest(Record):
             raise ValueError("a net refers to a file that is not listed")
         if any(ONNX not in route.top.graphs for route in self.routes):
             raise ValueError("a top net has no ONNX graph")
+        if any(not route.edge_files <= self.file_sizes.keys() for route in self.routes):
+            raise ValueError("a route refers to a file that is not listed")
         if (total := sum(self.file_sizes.values())) > MAX_BUNDLE_BYTES:
             raise ValueError(f"its files hold {total:,} bytes; the limit is {MAX_BUNDLE_BYTES:,}")
         return self
 
     def _nets(self) -> Iterator[Net]:
         yield from (cut.bottom for cut in self.cuts)
-        yield from (route.top for route in self.routes)
+        yield from (net for route in self.routes for net in route.nets)
 
     def edge_share(self, cut: StoredCut) -> float:
         return cut.edge_macs / self.total_macs if self.total_macs else 0.0
