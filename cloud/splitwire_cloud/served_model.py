@@ -28,7 +28,7 @@ class ServedModel:
         manifest = bundle.manifest
         self.bundle = bundle
         self.packed_manifest = pack(bundle.manifest_bytes)
-        self._codecs = [Codec(manifest, route) for route in manifest.routes]
+        self._codecs = [Codec(manifest, route, bundle) for route in manifest.routes]
         outputs = manifest.cuts[0].bottom.outputs
         self._postprocess = Postprocessor(manifest.spec, outputs) if manifest.spec.head else None
         self._decode, self._head = Stage("decode"), Stage("head")

@@ -10,7 +10,6 @@ import grpc
 from splitwire_common.bundle import Bundle
 from splitwire_common.errors import UsageError
 from splitwire_common.files import FileStore
-from splitwire_common.net import ONNX
 from splitwire_common.progress import Progress, no_progress
 from splitwire_common.runtimes.base import RuntimeOptions
 from splitwire_common.wire import inference_pb2 as pb
@@ -123,8 +122,7 @@ class Connection:
             stub, config.address, cache, config.connect_timeout_s, config.timeout_s, config.progress
         )
         version = await fetcher.model(config.model)
-        top = version.manifest.routes[self._route_index(version)].top
-        await fetcher.files(version, top.graphs[ONNX].files)
+        await fetcher.files(version, version.manifest.routes[self._route_index(version)].edge_files)
         return await self._start(stub, version, cache)
 
     async def _start(self, stub: rpc.SplitInferenceStub, version: ModelVersion, store: FileStore) -> Pipeline:

@@ -42,12 +42,12 @@ class Pipeline:
         # Frames beyond it wait here, before they cost memory and before their time-out starts.
         self._window = asyncio.Semaphore(window)
         self._route = version.manifest.routes[route_index]
-        self._codec = Codec(version.manifest, self._route)
         self._top, self._encode = RuntimeStage("top"), Stage("encode")
 
     async def open(self, store: FileStore, runtime: str, options: RuntimeOptions) -> None:
         if runtime == "tensorrt":
             raise RuntimeUnavailableError("this splitwire has no TensorRT runtime; use onnxruntime or auto")
+        self._codec = await self._encode.run(Codec, self.version.manifest, self._route, store)
         await self._top.open(lambda: OnnxRuntime(self._route.top, store, options))
         reason = "as asked" if runtime != "auto" else "the only edge runtime here"
         logger.info("%s: the top net runs in onnxruntime on cpu (%s)", self.version.name, reason)

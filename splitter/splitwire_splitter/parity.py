@@ -90,7 +90,7 @@ def checked_bottom(
 
 def check_route(manifest: Manifest, route: Route, crossing: Tensors, store: FileStore) -> None:
     """Raises ModelError unless the route, run as an edge runs it, delivers the crossing tensors."""
-    codec = Codec(manifest, route)
+    codec = Codec(manifest, route, store)
     pixels = {route.top.inputs[0].name: probe_pixels(manifest.spec.input)}
     delivered = codec.decode(codec.encode(run_once(OnnxRuntime, route.top, store, pixels)))
     tolerance = _QUANTISED if route.quantised else OTHER_KERNELS

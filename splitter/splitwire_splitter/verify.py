@@ -78,7 +78,7 @@ def verify(bundle: Bundle, pictures: Iterable[tuple[str, Array]]) -> Verificatio
                 route = manifest.routes[index]
                 try:
                     if (index, runtime) not in outputs:
-                        codec = Codec(manifest, route)
+                        codec = Codec(manifest, route, bundle)
                         crossing = codec.decode(
                             codec.encode(tops[index].run({route.top.inputs[0].name: pixels}))
                         )

@@ -13,7 +13,7 @@ def open_fully(path):
     with Bundle(path) as bundle:
         bundle.verify()
         for route in bundle.manifest.routes:
-            Codec(bundle.manifest, route)
+            Codec(bundle.manifest, route, bundle)
         return bundle.digest
 
 

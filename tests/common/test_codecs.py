@@ -30,7 +30,7 @@ def encode(codec_name, array, opset=17):
     quantised = quantise_outputs(model, ["map"]) if codec_name == "int8" else {}
     route = Route(name="r", cut=0, codec=codec_name, top=onnx_net(model, store), quantised=quantised)
     cut = StoredCut(edge_macs=0, bottom=Net(inputs=crossing, outputs=(), graphs={}))
-    codec = Codec(Manifest.model_construct(spec=ModelSpec(), cuts=(cut,)), route)
+    codec = Codec(Manifest.model_construct(spec=ModelSpec(), cuts=(cut,)), route, store)
     return codec, codec.encode(run_once(OnnxRuntime, route.top, store, {"x": array}))
 
 

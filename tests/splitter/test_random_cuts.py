@@ -80,7 +80,7 @@ def test_any_cut_of_any_graph_equals_the_whole(tmp_path_factory, text, data):
     manifest, store = build_bundle(prepared, cut, "random")
     route, bottom = manifest.routes[manifest.route_index("lossless")], manifest.cuts[0].bottom
     assert MXNET in bottom.graphs or "If" in bottom.unsupported[MXNET]
-    codec, whole = Codec(manifest, route), onnxruntime.InferenceSession(path)
+    codec, whole = Codec(manifest, route, store), onnxruntime.InferenceSession(path)
     for pixels in PIXELS:
         expected = whole.run(None, {"x": pixels.transpose(0, 3, 1, 2).astype(np.float32)})
         crossing = codec.decode(codec.encode(run_once(OnnxRuntime, route.top, store, {"pixels": pixels})))
