@@ -1,0 +1,87 @@
+"""How levels, coarseness and modes become binary decisions."""
+
+import numpy as np
+
+from splitwire_common.codecs.bitstream.constants import (
+    BAND,
+    DECISIONS,
+    END_AT,
+    END_BANDS,
+    LEVEL_AT,
+    MAX_COARSENESS,
+    MODES,
+    RAW_BITS,
+    Integers,
+)
+from splitwire_common.codecs.bitstream.jit import inline, routine
+from splitwire_common.codecs.bitstream.range_coder import RangeCoder, code_bit, code_raw_bit
+
+_MAX_ESCAPE_BITS = 26
+
+
+@inline
+def level_index(context: int, quantiser: int) -> int:
+    return LEVEL_AT + (2 * context + quantiser) * DECISIONS
+
+
+@inline
+def end_index(context: int, component: int) -> int:
+    band = component // BAND
+    return END_AT + context * END_BANDS + (band > 0) + (band > 1) + (band > 3)
+
+
+@routine
+def _code_raw_bits(coder: RangeCoder, count: int, value: int) -> int:
+    result = 0
+    for position in range(count - 1, -1, -1):
+        result = result << 1 | code_raw_bit(coder, value >> position & 1)
+    return result
+
+
+@routine
+def _code_escape(coder: RangeCoder, value: int) -> int:
+    """Exponential Golomb, of bounded length."""
+    length = np.int64(0)
+    while length < _MAX_ESCAPE_BITS and code_raw_bit(coder, int(value + 1 >= 2 << length)):
+        length += 1
+    return int((1 << length) - 1 + _code_raw_bits(coder, length, value + 1))
+
+
+@inline
+def code_magnitude(
+    coder: RangeCoder, probabilities: Integers, context: int, quantiser: int, level: int
+) -> int:
+    """Of a level that is not zero."""
+    first = level_index(context, quantiser) + 1
+    raw_bits = RAW_BITS[context]
+    wanted = (level - 1) >> raw_bits
+    high = 0
+    while code_bit(coder, probabilities, first + high, int(wanted > high)):
+        high += 1
+        if high == DECISIONS - 1:
+            high += _code_escape(coder, wanted - high)
+            break
+    if raw_bits:
+        high = high << raw_bits | _code_raw_bits(coder, raw_bits, level - 1)
+    return high + 1
+
+
+@routine
+def code_coarseness(coder: RangeCoder, probabilities: Integers, first: int, guess: int, value: int) -> int:
+    """Asks whether the value is above a threshold, which walks away from the guess until the answer turns."""
+    lowest, highest = 0, MAX_COARSENESS
+    while lowest < highest:
+        threshold = min(max(guess, lowest), highest - 1)
+        if code_bit(coder, probabilities, first + threshold, int(value > threshold)):
+            lowest = threshold + 1
+        else:
+            highest = threshold
+    return lowest
+
+
+@routine
+def code_mode(coder: RangeCoder, probabilities: Integers, first: int, mode: int) -> int:
+    result = 0
+    while result < MODES - 1 and code_bit(coder, probabilities, first + result, int(mode > result)):
+        result += 1
+    return result

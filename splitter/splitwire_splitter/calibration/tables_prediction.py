@@ -1,0 +1,81 @@
+"""Fits a plane's means, and the integer matrices that predict a block from its neighbours."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from splitwire_common.codecs.bitstream.constants import LADDER, Integers
+from splitwire_common.codecs.bitstream.prediction import OUTPUT_BITS
+from splitwire_common.codecs.bitstream.tables import POSITIONS
+
+Floats = NDArray[np.float32]
+
+_LEADING = 96
+_PREDICTED = 192
+
+
+class Prediction(NamedTuple):
+    means: Integers
+    input_shifts: Integers
+    from_both: Integers
+    from_left: Integers
+    from_above: Integers
+    output_shifts: Integers
+    scales: Integers
+
+
+def fit_prediction(values: Integers, coarseness: Integers, step_indices: list[int]) -> Prediction:
+    """`values` is frames x rows x columns x components."""
+    _, rows, columns, components = values.shape
+    leading, predicted = min(_LEADING, components), min(_PREDICTED, components)
+    positions = 3 * _border_classes(rows)[:, None] + _border_classes(columns)
+    means = _fit_means(values, positions)
+    centred = (values - means[positions]).astype(np.float32)
+    spread = np.sqrt(np.mean(np.square(centred[..., :leading]), axis=(0, 1, 2)))
+    input_shifts = np.log2(np.maximum(spread / 256, 1)).astype(np.int32)
+    steps = np.exp2((np.median(step_indices) + 4 * coarseness[..., None]) / 8).astype(np.float32)
+    inputs = np.round(centred[..., :leading] / steps) * steps / np.exp2(input_shifts).astype(np.float32)
+    targets = centred[..., :predicted]
+    both = np.concatenate([inputs[:, 1:, :-1], inputs[:, :-1, 1:]], axis=-1)
+    matrices = [
+        _regress(both, targets[:, 1:, 1:]),
+        _regress(inputs[:, :, :-1], targets[:, :, 1:]),
+        _regress(inputs[:, :-1], targets[:, 1:]),
+    ]
+    targets[:, 1:, 1:] -= both @ matrices[0].T.astype(np.float32)
+    magnitudes = np.maximum(np.mean(np.abs(centred), axis=(0, 1, 2)), 1)
+    scales = np.minimum(np.round(8 * np.log2(magnitudes)), len(LADDER) - 1).astype(np.int32)
+    weights, shifts = zip(*map(_to_integers, matrices), strict=True)
+    return Prediction(means, input_shifts, *weights, np.stack(shifts), scales)
+
+
+def _border_classes(count: int) -> Integers:
+    classes = np.ones(count, np.int32)
+    classes[-1], classes[0] = 2, 0
+    return classes
+
+
+def _fit_means(values: Integers, positions: Integers) -> Integers:
+    by_block = values.mean(axis=0)
+    overall = by_block.mean(axis=(0, 1))
+    means = np.tile(overall, (POSITIONS, 1))
+    for position in np.unique(positions):
+        chosen = by_block[positions == position]
+        samples = len(chosen) * len(values)
+        means[position] += (chosen.mean(axis=0) - overall) * samples / (samples + 30)
+    return np.round(means).astype(np.int32)
+
+
+def _regress(inputs: Floats, targets: Floats) -> NDArray[np.float64]:
+    inputs, targets = inputs.reshape(-1, inputs.shape[-1]), targets.reshape(-1, targets.shape[-1])
+    gram = (inputs.T @ inputs).astype(np.float64)
+    ridge = np.diag(gram) * (2 * len(gram) / max(len(inputs), 1)) + 1
+    return np.linalg.solve(gram + np.diag(ridge), inputs.T @ targets).T
+
+
+def _to_integers(matrix: NDArray[np.float64]) -> tuple[Integers, Integers]:
+    scaled = matrix * 2**OUTPUT_BITS
+    shifts = np.minimum(np.ceil(np.log2(np.maximum(np.abs(scaled).max(axis=1) / 127, 1))), 31)
+    weights = np.clip(np.round(scaled / np.exp2(shifts)[:, None]), -127, 127)
+    return np.ascontiguousarray(weights, np.int16), shifts.astype(np.int32)
