@@ -1,8 +1,8 @@
 """Codecs: from the top net's outputs to named parts on the wire, and on to the bottom net's inputs."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
+from splitwire_common.codecs.bitstream import History
 from splitwire_common.codecs.fitted import FittedCoder
 from splitwire_common.codecs.int8 import Int8Coder
 from splitwire_common.codecs.lossless import LosslessCoder
@@ -10,9 +10,6 @@ from splitwire_common.errors import BundleError, UsageError
 from splitwire_common.files import FileStore
 from splitwire_common.manifest import Manifest, Route
 from splitwire_common.tensors import Array, Tensors, check_names
-
-if TYPE_CHECKING:
-    from splitwire_common.codecs.bitstream import History
 
 # The part that holds all fitted tensors. A predicted frame can be smaller than a tensor's name.
 FITTED_PART = ""
@@ -44,18 +41,13 @@ class Codec:
                 f"{', '.join(sorted(map(str, route.top.outputs)))}"
             )
 
-    @property
     def history_bytes(self) -> int:
-        """The memory that a history takes once it holds a frame, or 0 if the codec does not predict."""
-        return self._fitted.history_bytes if self._fitted else 0
+        """The memory that a history takes, or 0 if the codec does not predict. It encodes a frame to see."""
+        return self._fitted.history_bytes() if self._fitted else 0
 
-    def new_history(self) -> "History | None":
+    def new_history(self) -> History | None:
         """The state of one end of a video stream, or None if the codec does not predict."""
-        if self._fitted is None:
-            return None
-        from splitwire_common.codecs.bitstream import History
-
-        return History()
+        return History() if self._fitted else None
 
     def warm_up(self, *, decoder: bool) -> None:
         """Loads and compiles what the first frame would otherwise wait for."""
@@ -63,7 +55,7 @@ class Codec:
             self._fitted.warm_up(decoder=decoder)
 
     def encode(
-        self, top_outputs: Tensors, level: int = 0, history: "History | None" = None
+        self, top_outputs: Tensors, level: int = 0, history: History | None = None
     ) -> dict[str, bytes]:
         """Level 0 is the default. Raises TensorError for values that are not finite or out of range."""
         level = resolve_level(self._route, level or None)
@@ -74,7 +66,7 @@ class Codec:
         return parts
 
     def decode(
-        self, parts: Mapping[str, bytes], level: int = 0, history: "History | None" = None
+        self, parts: Mapping[str, bytes], level: int = 0, history: History | None = None
     ) -> dict[str, Array]:
         """Raises TensorError for parts that are missing, unknown, damaged or not finite.
 

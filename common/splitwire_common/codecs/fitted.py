@@ -2,19 +2,16 @@
 
 import threading
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from splitwire_common.codecs.bitstream import MAX_COEFFICIENT, History, Plane, PlaneCoder
 from splitwire_common.errors import BundleError, TensorError
 from splitwire_common.files import FileStore
 from splitwire_common.fit import Fit
 from splitwire_common.net import Net
 from splitwire_common.runtimes.base import Runtime, RuntimeOptions
 from splitwire_common.tensors import Array, Tensors, TensorSpec, check_finite
-
-if TYPE_CHECKING:
-    from splitwire_common.codecs.bitstream import History, PlaneCoder
 
 
 class FittedCoder:
@@ -39,13 +36,13 @@ class FittedCoder:
         self._synthesising = threading.Lock()
         self._synthesis: Runtime | None = None
 
-    @property
     def history_bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self._integers)
+        history = History()
+        self.encode(self._blank(), self._fit.default_level, history)
+        assert history.reference is not None
+        return sum(array.nbytes for plane in history.reference.planes for array in plane)
 
-    def encode(self, top_outputs: Tensors, level: int, history: "History | None") -> bytes:
-        from splitwire_common.codecs.bitstream import MAX_COEFFICIENT, Plane
-
+    def encode(self, top_outputs: Tensors, level: int, history: History | None) -> bytes:
         planes = []
         for name, names in self._fit.tensors.items():
             peak = top_outputs[names.peak]
@@ -58,7 +55,7 @@ class FittedCoder:
             planes.append(Plane(top_outputs[names.coefficients][0], top_outputs[names.coarseness][0, 0]))
         return self._plane_coder().encode(planes, self._step_index(level), history)
 
-    def decode(self, payload: bytes, level: int, history: "History | None") -> dict[str, Array]:
+    def decode(self, payload: bytes, level: int, history: History | None) -> dict[str, Array]:
         planes = self._plane_coder().decode(payload, self._step_index(level), history)
         integers = {}
         for names, plane in zip(self._fit.tensors.values(), planes, strict=True):
@@ -71,21 +68,19 @@ class FittedCoder:
 
     def warm_up(self, *, decoder: bool) -> None:
         """Takes a key frame and a predicted one through, so that all compiled code is loaded."""
-        from splitwire_common.codecs.bitstream import History
-
-        blank = {spec.name: np.zeros(spec.static_shape, spec.dtype) for spec in self.top_outputs}
         level, sent, received = self._fit.default_level, History(), History()
         for _ in range(2):
-            payload = self.encode(blank, level, sent)
+            payload = self.encode(self._blank(), level, sent)
             if decoder:
                 self.decode(payload, level, received)
+
+    def _blank(self) -> dict[str, Array]:
+        return {spec.name: np.zeros(spec.static_shape, spec.dtype) for spec in self.top_outputs}
 
     def _step_index(self, level: int) -> int:
         return self._fit.levels[level - 1].step_index
 
-    def _plane_coder(self) -> "PlaneCoder":
-        from splitwire_common.codecs.bitstream import PlaneCoder
-
+    def _plane_coder(self) -> PlaneCoder:
         with self._opening:
             if self._planes is None:
                 self._planes = PlaneCoder(self._tables, self._shapes)
