@@ -4,11 +4,13 @@ import functools
 import logging
 import time
 
+from splitwire_cloud.histories import Histories
 from splitwire_cloud.runtime_choice import open_cloud_runtime
 from splitwire_common.bundle import Bundle
 from splitwire_common.codecs import Codec
+from splitwire_common.codecs.bitstream import History, MissingReferenceError
 from splitwire_common.codecs.packing import pack
-from splitwire_common.errors import FrameError, FrameTooLargeError, TensorError
+from splitwire_common.errors import FrameError, FrameTooLargeError, TensorError, UsageError
 from splitwire_common.heads import Postprocessor
 from splitwire_common.limits import DEFAULT_MAX_MESSAGE_BYTES
 from splitwire_common.runtimes.base import RuntimeOptions
@@ -29,26 +31,36 @@ class ServedModel:
         self.bundle = bundle
         self.packed_manifest = pack(bundle.manifest_bytes)
         self._codecs = [Codec(manifest, route, bundle) for route in manifest.routes]
+        # The most that one takes on any route.
+        self._history_bytes = 0
         outputs = manifest.cuts[0].bottom.outputs
         self._postprocess = Postprocessor(manifest.spec, outputs) if manifest.spec.head else None
         self._decode, self._head = Stage("decode"), Stage("head")
         self._bottoms = [RuntimeStage("bottom") for _ in manifest.cuts]
 
     async def open(self, runtime: str, options: RuntimeOptions) -> None:
-        """Returns once every bottom net is loaded and warm."""
+        """Returns once every codec and bottom net is loaded and warm."""
         # Edges download files that the server itself never runs, so all of them are checked now.
         await self._decode.run(self.bundle.verify)
+        for codec in self._codecs:
+            await self._decode.run(functools.partial(codec.warm_up, decoder=True))
+            self._history_bytes = max(self._history_bytes, await self._decode.run(codec.history_bytes))
         for stage, cut in zip(self._bottoms, self.bundle.manifest.cuts, strict=True):
             await stage.open(functools.partial(open_cloud_runtime, runtime, self.bundle, cut.bottom, options))
 
-    async def answer(self, frame: pb.Frame) -> pb.Result:
-        """Whatever goes wrong becomes this frame's error."""
+    def new_histories(self) -> Histories:
+        return Histories(self._codecs, self._history_bytes)
+
+    async def answer(self, frame: pb.Frame, histories: Histories) -> pb.Result:
+        """Whatever goes wrong becomes this frame's error. A chain is decoded in the order of the calls."""
         start = time.perf_counter()
         timings_ms: dict[str, float] = {}
         try:
-            result = await self._infer(frame, timings_ms)
+            result = await self._infer(frame, histories, timings_ms)
         except Exception as error:
-            logger.warning(
+            logger.log(
+                # The edge mends this by itself.
+                logging.DEBUG if isinstance(error, MissingReferenceError) else logging.WARNING,
                 "%s: frame %d failed: %s",
                 self.bundle.name,
                 frame.id,
@@ -65,21 +77,23 @@ class ServedModel:
         for stage in (self._decode, *self._bottoms, self._head):
             stage.close()
 
-    async def _infer(self, frame: pb.Frame, timings_ms: dict[str, float]) -> pb.Result:
+    async def _infer(self, frame: pb.Frame, histories: Histories, timings_ms: dict[str, float]) -> pb.Result:
+        # Nothing may be awaited before the frame is in the decoder's queue, or another could pass it.
         routes = self.bundle.manifest.routes
         if frame.route >= len(routes):
             raise TensorError(f"the frame names route {frame.route}, but the bundle has {len(routes)} routes")
         route = routes[frame.route]
-        if frame.level:
-            raise TensorError(f"the frame names level {frame.level}, but codec {route.codec} has no levels")
         min_score = frame.min_score if frame.HasField("min_score") else None
         nms_iou = frame.nms_iou if frame.HasField("nms_iou") else None
-        for name, value in (("min_score", min_score), ("nms_iou", nms_iou)):
-            if value is not None and not 0 <= value <= 1:
-                raise TensorError(f"{name} must be between 0 and 1, not {value}")
-        parts = {part.name: part.data for part in frame.parts}
-        if len(parts) != len(frame.parts):
-            raise TensorError("the frame holds several tensors of one name")
+        history = histories.of(frame.route, frame.chain)
+
+        def decode(frame: pb.Frame) -> Tensors:
+            crossing = _decode(self._codecs[frame.route], frame, history)
+            # Only now, since the chain's next frame is predicted from this one even if it is refused.
+            for name, value in (("min_score", min_score), ("nms_iou", nms_iou)):
+                if value is not None and not 0 <= value <= 1:
+                    raise TensorError(f"{name} must be between 0 and 1, not {value}")
+            return crossing
 
         def reply(outputs: Tensors) -> pb.Result:
             if self._postprocess is None or frame.raw:
@@ -89,12 +103,28 @@ class ServedModel:
             )
 
         result: pb.Result = await self._bottoms[route.cut].process(
-            parts,
+            frame,
             timings_ms,
-            before=[(self._decode, self._codecs[frame.route].decode)],
+            before=[(self._decode, decode)],
             after=[(self._head, reply)],
+            in_order=history is not None,
         )
         return result
+
+
+def _decode(codec: Codec, frame: pb.Frame, history: History | None) -> Tensors:
+    parts = {part.name: part.data for part in frame.parts}
+    try:
+        if len(parts) != len(frame.parts):
+            raise TensorError("the frame holds several tensors of one name")
+        return codec.decode(parts, frame.level, history)
+    except (TensorError, UsageError) as error:
+        # Against an older reference, the next frame could pass for damaged, and would not be sent again.
+        if history is not None:
+            history.reset()
+        if isinstance(error, UsageError):
+            raise TensorError(str(error)) from error
+        raise
 
 
 def _raw_result(outputs: Tensors) -> pb.Result:

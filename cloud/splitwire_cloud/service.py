@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import grpc
 
+from splitwire_cloud.histories import Histories
 from splitwire_cloud.served_model import ServedModel
 from splitwire_common.errors import BundleError
 from splitwire_common.wire import inference_pb2 as pb
@@ -20,7 +21,7 @@ class InferenceService:
     def __init__(self, models: Sequence[ServedModel], window: int, max_message_bytes: int) -> None:
         self._by_name = {model.bundle.name: model for model in models}
         self._by_digest = {model.bundle.digest: model for model in models}
-        self._welcome = pb.Welcome(window=window, max_message_bytes=max_message_bytes)
+        self._window, self._max_message_bytes = window, max_message_bytes
 
     async def GetModel(self, request: pb.GetModelRequest, context: Context) -> pb.GetModelResponse:
         names = sorted(self._by_name)
@@ -60,8 +61,12 @@ class InferenceService:
         if not first.HasField("hello"):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a stream must start with Hello")
         model = await self._model_with(first.hello.digest, first.hello.model_name, context)
-        await context.write(pb.InferResponse(welcome=self._welcome))
-        await _answer_frames(model, requests, context, self._welcome.window)
+        histories = model.new_histories()
+        welcome = pb.Welcome(
+            window=self._window, max_message_bytes=self._max_message_bytes, max_chains=histories.limit
+        )
+        await context.write(pb.InferResponse(welcome=welcome))
+        await _answer_frames(model, histories, requests, context, self._window)
 
     async def _model_with(self, digest: str, name: str, context: Context) -> ServedModel:
         if digest not in self._by_digest:
@@ -75,7 +80,11 @@ class InferenceService:
 
 
 async def _answer_frames(
-    model: ServedModel, requests: AsyncIterator[pb.InferRequest], context: Context, window: int
+    model: ServedModel,
+    histories: Histories,
+    requests: AsyncIterator[pb.InferRequest],
+    context: Context,
+    window: int,
 ) -> None:
     """Holds at most `window` frames. Beyond that it stops reading, and HTTP/2 slows the sender."""
     slots = asyncio.Semaphore(window)
@@ -84,7 +93,7 @@ async def _answer_frames(
 
     async def answer(frame: pb.Frame) -> None:
         try:
-            response = pb.InferResponse(result=await model.answer(frame))
+            response = pb.InferResponse(result=await model.answer(frame, histories))
             async with writing:
                 await context.write(response)
         finally:
@@ -101,6 +110,7 @@ async def _answer_frames(
                 await context.abort(
                     grpc.StatusCode.INVALID_ARGUMENT, "after Hello, a stream carries only frames"
                 )
+            # Tasks start in the order of their creation, which keeps each chain in order.
             task = asyncio.create_task(answer(request.frame))
             answering.add(task)
             task.add_done_callback(forget)

@@ -37,7 +37,9 @@ class Detections:
     height: int = 0
     #: The name of the route that served the frame.
     route: str = ""
-    #: The size of the whole request message.
+    #: The codec's level for this frame, or None if it has no levels.
+    level: int | None = None
+    #: The size of the whole request message, or of all of them if the frame had to be sent again.
     wire_bytes: int = 0
     timings_ms: Mapping[str, float] = dataclasses.field(default_factory=dict, repr=False)
 
@@ -91,6 +93,7 @@ class Detections:
             "boxes": self.boxes.astype(float).round(2).tolist(),
             **({} if points is None else {"landmarks": points.astype(float).round(2).tolist()}),
             "route": self.route,
+            **({} if self.level is None else {"level": self.level}),
             "wire_bytes": self.wire_bytes,
             "timings_ms": {stage: round(ms, 3) for stage, ms in self.timings_ms.items()},
         }

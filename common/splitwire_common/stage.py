@@ -53,11 +53,14 @@ class RuntimeStage(Stage):
         *,
         before: Sequence[Step] = (),
         after: Sequence[Step] = (),
+        in_order: bool = False,
     ) -> Any:
         """Takes a frame through the steps `before`, the runtime, and the steps `after`, and times each.
 
         Each step runs on its own stage, so that successive frames overlap. A frame that is alone has nothing
         to overlap with, and stays on this thread: waking another costs as much as a small step does.
+        The next frame can overtake it then. Calls with `in_order` never take that shortcut, so each of their
+        steps runs one at a time, in the order of the calls.
         """
 
         def work_through(steps: Sequence[Step], result: Any) -> Any:
@@ -70,7 +73,7 @@ class RuntimeStage(Stage):
         steps = [*before, (self, self._infer), *after]
         self._frames_under_way += 1
         try:
-            if self._frames_under_way == 1:
+            if self._frames_under_way == 1 and not in_order:
                 return await self.run(work_through, steps, value)
             for step in steps:
                 value = await step[0].run(work_through, [step], value)

@@ -8,6 +8,7 @@ from pathlib import Path
 import grpc
 
 from splitwire_common.bundle import Bundle
+from splitwire_common.codecs import resolve_level
 from splitwire_common.errors import UsageError
 from splitwire_common.files import FileStore
 from splitwire_common.progress import Progress, no_progress
@@ -58,10 +59,22 @@ class Connection:
 
     def __init__(self, config: ConnectionConfig) -> None:
         self._config = config
+        self._level = config.level
         self._channel: grpc.aio.Channel | None = None
         self._pipeline: Pipeline | None = None
         self._opening: asyncio.Task[Pipeline] | None = None
         self._is_closed = False
+
+    @property
+    def level(self) -> int | None:
+        """For frames that name none. Any thread may set it; it is checked once the model is known."""
+        return self._level
+
+    @level.setter
+    def level(self, level: int | None) -> None:
+        if pipeline := self.ready_pipeline:
+            pipeline.resolve_level(level)
+        self._level = level
 
     @property
     def is_active(self) -> bool:
@@ -142,8 +155,5 @@ class Connection:
 
     def _route_index(self, version: ModelVersion) -> int:
         index = version.manifest.route_index(self._config.codec)
-        if self._config.level is not None:
-            raise UsageError(
-                f"codec {version.manifest.routes[index].codec} has no levels; leave the level out"
-            )
+        resolve_level(version.manifest.routes[index], self._level)
         return index

@@ -5,11 +5,13 @@ import contextlib
 import itertools
 import logging
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
 
+from splitwire_common.codecs.bitstream import History
 from splitwire_common.errors import (
     FrameTimeoutError,
     FrameTooLargeError,
@@ -19,15 +21,31 @@ from splitwire_common.errors import (
 )
 from splitwire_common.wire import inference_pb2 as pb
 from splitwire_common.wire import inference_pb2_grpc as rpc
+from splitwire_edge.chains import Chain, Slot, Slots
 from splitwire_edge.retry import backoff_waits_s
 from splitwire_edge.statuses import error_from_status, unreachable
 
 logger = logging.getLogger(__name__)
 
+# After so many requests for a key frame, a frame leaves its chain and so needs no reference at all.
+_MAX_REFUSALS = 2
+# After these, the server's history may lack the frame.
+_UNDECODED = (pb.FrameError.CODE_KEY_FRAME_NEEDED, pb.FrameError.CODE_INVALID_FRAME)
+
+
+@dataclass(frozen=True)
+class Chained:
+    """A frame's content, not yet encoded: its bytes depend on what the stream has carried before it."""
+
+    chain: Chain
+    new_history: Callable[[], History | None]
+    encode: Callable[[History | None], Awaitable[list[pb.Part]]]
+
 
 @dataclass(frozen=True)
 class Reply:
     result: pb.Result
+    # Of all attempts.
     wire_bytes: int
     round_trip_ms: float
 
@@ -35,8 +53,14 @@ class Reply:
 @dataclass
 class _Pending:
     request: pb.InferRequest
-    wire_bytes: int
+    chained: Chained | None
     reply: asyncio.Future[Reply]
+    wire_bytes: int = 0
+    refusals: int = 0
+
+    def fail(self, error: Exception) -> None:
+        if not self.reply.done():
+            self.reply.set_exception(error)
 
 
 @dataclass
@@ -45,7 +69,10 @@ class _Stream:
 
     call: Any
     welcome: pb.Welcome
+    slots: Slots
+    # Both for the unanswered frames, by id.
     sent_at: dict[int, float] = field(default_factory=dict)
+    sent_in: dict[int, Slot] = field(default_factory=dict)
     heard_at: float = field(default_factory=time.perf_counter)
     is_abandoned: bool = False
 
@@ -77,12 +104,13 @@ class Uplink:
         if self.failure:
             raise _fresh(self.failure)
 
-    async def send(self, frame: pb.Frame) -> Reply:
+    async def send(self, frame: pb.Frame, chained: Chained | None = None) -> Reply:
+        """The frame holds its parts, or else `chained` makes them whenever it is about to be written."""
         self.check()
         request = pb.InferRequest(frame=frame)
         frame_id = request.frame.id = next(self._ids)
         loop = asyncio.get_running_loop()
-        pending = self._pending[frame_id] = _Pending(request, request.ByteSize(), loop.create_future())
+        pending = self._pending[frame_id] = _Pending(request, chained, loop.create_future())
         timer = loop.call_later(self._timeout_s, self._expire, frame_id)
         self._changed.set()
         try:
@@ -120,7 +148,7 @@ class Uplink:
             if response is not grpc.aio.EOF:
                 if not response.welcome.window:
                     return ServerError(f"the server at {self._address} did not answer Hello with Welcome")
-                stream = self._stream = _Stream(call, response.welcome)
+                stream = self._stream = _Stream(call, response.welcome, Slots(response.welcome.max_chains))
                 self._settled.set()
                 writer = asyncio.create_task(self._write_frames(stream))
                 while (response := await call.read()) is not grpc.aio.EOF:
@@ -148,20 +176,22 @@ class Uplink:
             if frame_id is None or len(stream.sent_at) >= stream.welcome.window:
                 await self._changed.wait()
                 continue
-            pending = self._pending[frame_id]
-            if pending.wire_bytes > stream.welcome.max_message_bytes:
-                pending.reply.set_exception(_too_large(pending.wire_bytes, stream.welcome.max_message_bytes))
-                continue
-            stream.sent_at[frame_id] = time.perf_counter()
-            await _write(stream.call, pending.request)
+            await _write_frame(stream, self._pending[frame_id])
 
     def _deliver(self, stream: _Stream, result: pb.Result) -> None:
         stream.heard_at = time.perf_counter()
         sent_at = stream.sent_at.pop(result.frame_id, None)
+        slot = stream.sent_in.pop(result.frame_id, None)
+        if slot and result.error.code in _UNDECODED:
+            stream.slots.drop(slot)
         pending = self._pending.get(result.frame_id)
         # A result may come after its frame has timed out, or its caller has left.
         if sent_at is not None and pending and not pending.reply.done():
-            pending.reply.set_result(Reply(result, pending.wire_bytes, (stream.heard_at - sent_at) * 1000))
+            if slot and result.error.code == pb.FrameError.CODE_KEY_FRAME_NEEDED:
+                pending.refusals += 1  # It counts as unsent again.
+            else:
+                round_trip_ms = (stream.heard_at - sent_at) * 1000
+                pending.reply.set_result(Reply(result, pending.wire_bytes, round_trip_ms))
         self._changed.set()
 
     def _expire(self, frame_id: int) -> None:
@@ -187,8 +217,34 @@ class Uplink:
         self.failure = self.failure or error
         self._settled.set()
         for pending in self._pending.values():
-            if not pending.reply.done():
-                pending.reply.set_exception(_fresh(self.failure))
+            pending.fail(_fresh(self.failure))
+
+
+async def _write_frame(stream: _Stream, pending: _Pending) -> None:
+    """Only a stream's one writer encodes its chains, so both ends see their frames in the same order."""
+    request, slot = pending.request, None
+    if chained := pending.chained:
+        if pending.refusals < _MAX_REFUSALS:
+            slot = stream.slots.take(chained.chain, chained.new_history)
+        try:
+            parts = await chained.encode(slot.history if slot else None)
+        except Exception as error:
+            pending.fail(error)
+            return
+        # It is in the history now, so it goes out even if its caller has left meanwhile.
+        request = pb.InferRequest(frame=request.frame)
+        request.frame.chain = slot.number if slot else 0
+        request.frame.parts.extend(parts)
+    if (wire_bytes := request.ByteSize()) > stream.welcome.max_message_bytes:
+        pending.fail(_too_large(wire_bytes, stream.welcome.max_message_bytes))
+        if slot:
+            stream.slots.drop(slot)
+        return
+    pending.wire_bytes += wire_bytes
+    stream.sent_at[request.frame.id] = time.perf_counter()
+    if slot:
+        stream.sent_in[request.frame.id] = slot
+    await _write(stream.call, request)
 
 
 async def _write(call: Any, request: pb.InferRequest) -> None:

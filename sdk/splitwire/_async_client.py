@@ -10,6 +10,7 @@ from splitwire_common.detections import Detections
 from splitwire_common.errors import SplitwireError
 from splitwire_common.images import ChannelOrder, ImageLike
 from splitwire_common.tensors import Array
+from splitwire_edge.chains import Chain
 from splitwire_edge.pipeline import Pipeline, PreparedFrame
 
 Frames: TypeAlias = Iterable[ImageLike] | AsyncIterable[ImageLike]
@@ -34,14 +35,17 @@ class AsyncClient(BaseClient):
         *,
         min_score: float | None = None,
         nms_iou: float | None = None,
+        level: int | None = None,
         channel_order: ChannelOrder = "rgb",
     ) -> Detections:
         """See `Client.detect`. Concurrent calls overlap as the frames of a stream do."""
-        return await (await self._start_frame(image, Thresholds(min_score, nms_iou), channel_order))
+        return await (await self._start_frame(image, Thresholds(min_score, nms_iou), channel_order, level))
 
-    async def infer(self, image: ImageLike, *, channel_order: ChannelOrder = "rgb") -> dict[str, Array]:
+    async def infer(
+        self, image: ImageLike, *, level: int | None = None, channel_order: ChannelOrder = "rgb"
+    ) -> dict[str, Array]:
         """See `Client.infer`."""
-        pipeline, frame = await self._prepare(image, channel_order)
+        pipeline, frame = await self._prepare(image, channel_order, level)
         return await asyncio.wrap_future(_loop.submit(pipeline.infer(frame)))
 
     @overload
@@ -52,6 +56,7 @@ class AsyncClient(BaseClient):
         min_score: float | None = None,
         nms_iou: float | None = None,
         channel_order: ChannelOrder = "rgb",
+        video: bool = True,
         return_exceptions: Literal[False] = False,
     ) -> AsyncGenerator[Detections, None]: ...
 
@@ -63,6 +68,7 @@ class AsyncClient(BaseClient):
         min_score: float | None = None,
         nms_iou: float | None = None,
         channel_order: ChannelOrder = "rgb",
+        video: bool = True,
         return_exceptions: bool,
     ) -> AsyncGenerator[Detections | SplitwireError, None]: ...
 
@@ -73,11 +79,13 @@ class AsyncClient(BaseClient):
         min_score: float | None = None,
         nms_iou: float | None = None,
         channel_order: ChannelOrder = "rgb",
+        video: bool = True,
         return_exceptions: bool = False,
     ) -> AsyncGenerator[Detections | SplitwireError, None]:
         """See `Client.stream`. `frames` may also be an asynchronous iterable."""
         check_is_many(frames)
         thresholds = Thresholds(min_score, nms_iou)
+        chain = Chain() if video else None
         await asyncio.wrap_future(self._start_pipeline())
         slots = asyncio.Semaphore(self._window - 1)  # The frame that is being read has the last one.
         started: asyncio.Queue[asyncio.Future[Detections] | SplitwireError | None] = asyncio.Queue()
@@ -86,7 +94,9 @@ class AsyncClient(BaseClient):
             try:
                 async for image in frames if isinstance(frames, AsyncIterable) else _off_loop(frames):
                     try:
-                        started.put_nowait(await self._start_frame(image, thresholds, channel_order))
+                        started.put_nowait(
+                            await self._start_frame(image, thresholds, channel_order, chain=chain)
+                        )
                     except PER_FRAME_ERRORS as error:
                         started.put_nowait(error)
                     await slots.acquire()
@@ -110,18 +120,28 @@ class AsyncClient(BaseClient):
             futures = [future for future in unfinished if isinstance(future, asyncio.Future)]
             for future in futures:
                 future.cancel()
+            if chain:
+                chain.end()
             await asyncio.gather(*futures, return_exceptions=True)
 
-    async def _prepare(self, image: ImageLike, order: ChannelOrder) -> tuple[Pipeline, PreparedFrame]:
+    async def _prepare(
+        self, image: ImageLike, order: ChannelOrder, level: int | None
+    ) -> tuple[Pipeline, PreparedFrame]:
+        level = self._level_or_own(level)
         pipeline = await asyncio.wrap_future(self._start_pipeline())
-        return pipeline, await asyncio.to_thread(pipeline.prepare, image, order)
+        return pipeline, await asyncio.to_thread(pipeline.prepare, image, order, level)
 
     async def _start_frame(
-        self, image: ImageLike, thresholds: Thresholds, order: ChannelOrder
+        self,
+        image: ImageLike,
+        thresholds: Thresholds,
+        order: ChannelOrder,
+        level: int | None = None,
+        chain: Chain | None = None,
     ) -> asyncio.Future[Detections]:
-        pipeline, frame = await self._prepare(image, order)
+        pipeline, frame = await self._prepare(image, order, level)
         return asyncio.wrap_future(
-            _loop.submit(pipeline.detect(frame, thresholds.min_score, thresholds.nms_iou))
+            _loop.submit(pipeline.detect(frame, thresholds.min_score, thresholds.nms_iou, chain))
         )
 
 

@@ -55,8 +55,8 @@ class BaseClient:
         Args:
             address: The server's HOST:PORT.
             model: The bundle's stem on the server. Not needed if it serves only one.
-            codec: "int8" or "lossless". By default the best that the bundle has.
-            level: For codecs that have levels.
+            codec: "fitted", "int8" or "lossless". By default the best that the bundle has.
+            level: For the fitted codec, from 1 (fewest bytes) up. By default the bundle's own choice.
             edge_runtime: "auto" or "onnxruntime".
             threads: The top net's compute threads. By default one for each core.
             timeout_s: How long an encoded frame may wait for its answer, reconnects included.
@@ -85,6 +85,22 @@ class BaseClient:
         )
         # A forgotten client must not keep its stream and threads for ever.
         weakref.finalize(self, _close_soon, self._connection).atexit = False
+
+    @property
+    def level(self) -> int | None:
+        """The fitted codec's level, or None for the bundle's default.
+
+        It may be set at any time and from any thread. Running streams use it from the next frame that they
+        read. Raises UsageError for a level that the model lacks: at once if connected, or else on connecting.
+        """
+        return self._connection.level
+
+    @level.setter
+    def level(self, level: int | None) -> None:
+        self._connection.level = level
+
+    def _level_or_own(self, level: int | None) -> int | None:
+        return self.level if level is None else level
 
     def _start_pipeline(self) -> Future[Pipeline]:
         _loop.check_not_forked()

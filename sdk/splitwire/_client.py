@@ -12,6 +12,7 @@ from splitwire_common.detections import Detections
 from splitwire_common.errors import SplitwireError
 from splitwire_common.images import ChannelOrder, ImageLike
 from splitwire_common.tensors import Array
+from splitwire_edge.chains import Chain
 
 
 class Client(BaseClient):
@@ -33,19 +34,24 @@ class Client(BaseClient):
         *,
         min_score: float | None = None,
         nms_iou: float | None = None,
+        level: int | None = None,
         channel_order: ChannelOrder = "rgb",
     ) -> Detections:
         """Finds the objects in a path, an encoded picture, a PIL image or a uint8 array.
 
-        The thresholds default to the model spec's. Pass `channel_order="bgr"` for OpenCV's arrays.
+        The thresholds default to the model spec's, and the level to the client's.
+        Pass `channel_order="bgr"` for OpenCV's arrays.
         Raises a FrameError if this frame fails, and a ServerError if the server stays away.
         """
-        return wait(self._start_frame(image, Thresholds(min_score, nms_iou), channel_order))
+        return wait(self._start_frame(image, Thresholds(min_score, nms_iou), channel_order, level))
 
-    def infer(self, image: ImageLike, *, channel_order: ChannelOrder = "rgb") -> dict[str, Array]:
+    def infer(
+        self, image: ImageLike, *, level: int | None = None, channel_order: ChannelOrder = "rgb"
+    ) -> dict[str, Array]:
         """The model's raw outputs by name, before any head or NMS."""
         pipeline = wait(self._start_pipeline())
-        return wait(_loop.submit(pipeline.infer(pipeline.prepare(image, channel_order))))
+        frame = pipeline.prepare(image, channel_order, self._level_or_own(level))
+        return wait(_loop.submit(pipeline.infer(frame)))
 
     @overload
     def stream(
@@ -55,6 +61,7 @@ class Client(BaseClient):
         min_score: float | None = None,
         nms_iou: float | None = None,
         channel_order: ChannelOrder = "rgb",
+        video: bool = True,
         return_exceptions: Literal[False] = False,
     ) -> Generator[Detections, None, None]: ...
 
@@ -66,6 +73,7 @@ class Client(BaseClient):
         min_score: float | None = None,
         nms_iou: float | None = None,
         channel_order: ChannelOrder = "rgb",
+        video: bool = True,
         return_exceptions: bool,
     ) -> Generator[Detections | SplitwireError, None, None]: ...
 
@@ -76,18 +84,23 @@ class Client(BaseClient):
         min_score: float | None = None,
         nms_iou: float | None = None,
         channel_order: ChannelOrder = "rgb",
+        video: bool = True,
         return_exceptions: bool = False,
     ) -> Generator[Detections | SplitwireError, None, None]:
         """Like `detect` for each frame, in order, with the stages of successive frames overlapping.
 
         Another thread reads `frames`, at most `window` ahead, so a slow source holds up no result.
         A frame that fails raises its error, or with `return_exceptions` yields it, and the rest go on.
+        The fitted codec sends only what has changed since the frame before, unless `video` is false.
         """
         check_is_many(frames)
         thresholds = Thresholds(min_score, nms_iou)
+        chain = Chain() if video else None
         wait(self._start_pipeline())
         feeder = _Feeder(
-            frames, lambda image: self._start_frame(image, thresholds, channel_order), self._window
+            frames,
+            lambda image: self._start_frame(image, thresholds, channel_order, chain=chain),
+            self._window,
         )
         try:
             while (future := feeder.next()) is not None:
@@ -103,13 +116,20 @@ class Client(BaseClient):
                 _loop.check_not_forked()
         finally:
             feeder.stop()
+            if chain:
+                chain.end()
 
     def _start_frame(
-        self, image: ImageLike, thresholds: Thresholds, order: ChannelOrder
+        self,
+        image: ImageLike,
+        thresholds: Thresholds,
+        order: ChannelOrder,
+        level: int | None = None,
+        chain: Chain | None = None,
     ) -> Future[Detections]:
         pipeline = wait(self._start_pipeline())
-        frame = pipeline.prepare(image, order)
-        return _loop.submit(pipeline.detect(frame, thresholds.min_score, thresholds.nms_iou))
+        frame = pipeline.prepare(image, order, self._level_or_own(level))
+        return _loop.submit(pipeline.detect(frame, thresholds.min_score, thresholds.nms_iou, chain))
 
 
 class _Feeder:

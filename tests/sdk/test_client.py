@@ -164,12 +164,12 @@ def test_the_stages_of_successive_frames_overlap(client, monkeypatch):
     def hold(owner, method, stage_of):
         real = getattr(owner, method)
 
-        def waiting(self, tensors):
+        def waiting(self, tensors, *rest):
             stage = stage_of(tensors)
             all_started.wait(30)
             if next(calls[stage]) == ["bottom", "decode", "encode", "top"].index(stage):
                 meeting.wait()
-            return real(self, tensors)
+            return real(self, tensors, *rest)
 
         monkeypatch.setattr(owner, method, waiting)
 

@@ -58,7 +58,7 @@ class Hello(_message.Message):
     def __init__(self, digest: _Optional[str] = ..., model_name: _Optional[str] = ...) -> None: ...
 
 class Frame(_message.Message):
-    __slots__ = ("id", "route", "level", "parts", "min_score", "nms_iou", "raw")
+    __slots__ = ("id", "route", "level", "parts", "min_score", "nms_iou", "raw", "chain")
     ID_FIELD_NUMBER: _ClassVar[int]
     ROUTE_FIELD_NUMBER: _ClassVar[int]
     LEVEL_FIELD_NUMBER: _ClassVar[int]
@@ -66,6 +66,7 @@ class Frame(_message.Message):
     MIN_SCORE_FIELD_NUMBER: _ClassVar[int]
     NMS_IOU_FIELD_NUMBER: _ClassVar[int]
     RAW_FIELD_NUMBER: _ClassVar[int]
+    CHAIN_FIELD_NUMBER: _ClassVar[int]
     id: int
     route: int
     level: int
@@ -73,7 +74,8 @@ class Frame(_message.Message):
     min_score: float
     nms_iou: float
     raw: bool
-    def __init__(self, id: _Optional[int] = ..., route: _Optional[int] = ..., level: _Optional[int] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., min_score: _Optional[float] = ..., nms_iou: _Optional[float] = ..., raw: _Optional[bool] = ...) -> None: ...
+    chain: int
+    def __init__(self, id: _Optional[int] = ..., route: _Optional[int] = ..., level: _Optional[int] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., min_score: _Optional[float] = ..., nms_iou: _Optional[float] = ..., raw: _Optional[bool] = ..., chain: _Optional[int] = ...) -> None: ...
 
 class Part(_message.Message):
     __slots__ = ("name", "data")
@@ -92,12 +94,14 @@ class InferResponse(_message.Message):
     def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., result: _Optional[_Union[Result, _Mapping]] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("window", "max_message_bytes")
+    __slots__ = ("window", "max_message_bytes", "max_chains")
     WINDOW_FIELD_NUMBER: _ClassVar[int]
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_CHAINS_FIELD_NUMBER: _ClassVar[int]
     window: int
     max_message_bytes: int
-    def __init__(self, window: _Optional[int] = ..., max_message_bytes: _Optional[int] = ...) -> None: ...
+    max_chains: int
+    def __init__(self, window: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., max_chains: _Optional[int] = ...) -> None: ...
 
 class Result(_message.Message):
     __slots__ = ("frame_id", "detections", "tensors", "error", "timings")
@@ -153,10 +157,12 @@ class FrameError(_message.Message):
         CODE_INVALID_FRAME: _ClassVar[FrameError.Code]
         CODE_INFERENCE_FAILED: _ClassVar[FrameError.Code]
         CODE_TOO_LARGE: _ClassVar[FrameError.Code]
+        CODE_KEY_FRAME_NEEDED: _ClassVar[FrameError.Code]
     CODE_UNSPECIFIED: FrameError.Code
     CODE_INVALID_FRAME: FrameError.Code
     CODE_INFERENCE_FAILED: FrameError.Code
     CODE_TOO_LARGE: FrameError.Code
+    CODE_KEY_FRAME_NEEDED: FrameError.Code
     CODE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     code: FrameError.Code

@@ -5,11 +5,14 @@ from collections.abc import Mapping
 import numpy as np
 
 from splitwire_common import errors
+from splitwire_common.codecs.bitstream import MissingReferenceError
 from splitwire_common.detections import Detections
 from splitwire_common.tensors import Array, Tensors
 from splitwire_common.wire import inference_pb2 as pb
 
+# An error gets the first code that fits.
 _FRAME_ERRORS: dict[pb.FrameError.Code, type[errors.FrameError]] = {
+    pb.FrameError.CODE_KEY_FRAME_NEEDED: MissingReferenceError,
     pb.FrameError.CODE_INVALID_FRAME: errors.TensorError,
     pb.FrameError.CODE_TOO_LARGE: errors.FrameTooLargeError,
     pb.FrameError.CODE_INFERENCE_FAILED: errors.InferenceError,

@@ -25,7 +25,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--codec", choices=("lossless", "int8", "fitted"), help="(default: the bundle's best)"
     )
-    parser.add_argument("--level", type=positive_integer, metavar="N", help="for codecs that have levels")
+    parser.add_argument(
+        "--level",
+        type=positive_integer,
+        metavar="N",
+        help="the fitted codec's level, from 1 (fewest bytes) up (default: the bundle's)",
+    )
+    parser.add_argument(
+        "--no-video-mode",
+        dest="video",
+        action="store_false",
+        help="send each frame whole, not as a change to the one before",
+    )
     parser.add_argument("--min-score", type=fraction, metavar="S", help="(default: the spec's)")
     parser.add_argument("--nms-iou", type=fraction, metavar="T", help="(default: the spec's)")
     parser.add_argument("--json", action="store_true", help="print one JSON line a frame")
@@ -77,7 +88,7 @@ def run(args: argparse.Namespace) -> int:
         stack.enter_context(client)
         files_done = 0
         pictures = frames.decoded(read_frames(entries)) if gallery else read_frames(entries)
-        for frame, outcome in frames.detect_all(client, pictures, args.min_score, args.nms_iou):
+        for frame, outcome in frames.detect_all(client, pictures, args.min_score, args.nms_iou, args.video):
             report(frame, outcome)
             done += 1
             files_done += not frame.index

@@ -24,6 +24,7 @@ def detect_all(
     frames: Iterable[SourceFrame],
     min_score: float | None = None,
     nms_iou: float | None = None,
+    video: bool = True,
 ) -> Iterator[tuple[SourceFrame, Outcome]]:
     """Each frame with its outcome, in order. A server that stays away ends the run."""
     under_way: collections.deque[SourceFrame] = collections.deque()
@@ -38,7 +39,9 @@ def detect_all(
         while under_way and isinstance(error := under_way[0].content, ImageError):
             yield under_way.popleft(), error
 
-    outcomes = client.stream(readable(), min_score=min_score, nms_iou=nms_iou, return_exceptions=True)
+    outcomes = client.stream(
+        readable(), min_score=min_score, nms_iou=nms_iou, video=video, return_exceptions=True
+    )
     with contextlib.closing(outcomes):
         for outcome in outcomes:
             yield from unreadable()
@@ -77,9 +80,8 @@ def print_text(frame: SourceFrame, outcome: Outcome, title: str | None = None) -
         print_error(str(outcome) if isinstance(outcome, ImageError) else f"{title}: {outcome}")
         return
     count = f"{len(outcome) or 'no'} object{'' if len(outcome) == 1 else 's'}"
-    print(
-        f"{printable(title)} ({outcome.width}x{outcome.height}): {count}, {outcome.wire_bytes:,} bytes sent"
-    )
+    sent = f"{outcome.wire_bytes:,} bytes sent" + (f" at level {outcome.level}" if outcome.level else "")
+    print(f"{printable(title)} ({outcome.width}x{outcome.height}): {count}, {sent}")
     rows = [
         (label, f"{score:.2f}", "box", *(f"{edge:.0f}" for edge in box))
         for label, score, box in zip(outcome.labels, outcome.scores, outcome.boxes, strict=True)
