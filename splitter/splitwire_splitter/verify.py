@@ -1,14 +1,15 @@
 """Compares a bundle's routes, in each runtime, with the whole model on real pictures."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from splitwire_cloud.runtime_choice import RUNTIMES
 from splitwire_common.bundle import Bundle
-from splitwire_common.codecs import Codec
+from splitwire_common.codecs import Codec, resolve_level
 from splitwire_common.errors import FrameError, ModelError, RuntimeUnavailableError
 from splitwire_common.heads import Postprocessor
+from splitwire_common.manifest import Route
 from splitwire_common.runtimes.base import RuntimeOptions
 from splitwire_common.runtimes.onnx_runtime import OnnxRuntime
 from splitwire_common.tensors import Array, Tensors
@@ -26,6 +27,8 @@ class Check:
     against: str
     # A lossy route changes the outputs by design, so it is measured and does not fail.
     is_lossy: bool
+    # The route's default, which is the one that is run. None if its codec has no levels.
+    level: int | None
     boxes_expected: int = 0
     boxes_found: int = 0
     boxes_reproduced: int = 0
@@ -57,13 +60,12 @@ def verify(bundle: Bundle, pictures: Iterable[tuple[str, Array]]) -> Verificatio
         bottoms = _open_bottoms(bundle, stack, skipped)
         if not judges or not bottoms:
             raise RuntimeUnavailableError(f"nothing can be compared here: {'; '.join(skipped.values())}")
-        tops = [
-            stack.enter_context(contextlib.closing(OnnxRuntime(r.top, bundle, RuntimeOptions())))
-            for r in manifest.routes
-        ]
+        senders = [_open_route(bundle, route, stack) for route in manifest.routes]
         postprocess = Postprocessor(spec, manifest.cuts[0].bottom.outputs) if spec.head else None
         checks = {
-            (index, runtime, judge): Check(route.name, runtime, judge, bool(route.quantised))
+            (index, runtime, judge): Check(
+                route.name, runtime, judge, route.is_lossy, resolve_level(route, None) or None
+            )
             for index, route in enumerate(manifest.routes)
             for cut, runtime in bottoms
             if cut == route.cut
@@ -73,16 +75,16 @@ def verify(bundle: Bundle, pictures: Iterable[tuple[str, Array]]) -> Verificatio
         for name, pixels in pictures:
             result.picture_count += 1
             expected = {judge: run(whole_input(whole, pixels, spec.input)) for judge, run in judges.items()}
+            crossing: dict[int, Tensors] = {}
             outputs: dict[tuple[int, str], Tensors] = {}
             for (index, runtime, judge), check in checks.items():
-                route = manifest.routes[index]
                 try:
+                    if index not in crossing:
+                        crossing[index] = senders[index](pixels)
                     if (index, runtime) not in outputs:
-                        codec = Codec(manifest, route, bundle)
-                        crossing = codec.decode(
-                            codec.encode(tops[index].run({route.top.inputs[0].name: pixels}))
+                        outputs[index, runtime] = bottoms[manifest.routes[index].cut, runtime](
+                            crossing[index]
                         )
-                        outputs[index, runtime] = bottoms[route.cut, runtime](crossing)
                     problem = _compare(check, expected[judge], outputs[index, runtime], postprocess, bundle)
                 except FrameError as error:
                     problem = str(error)
@@ -104,6 +106,13 @@ def _compare(
     if check.is_lossy:
         return None
     return difference(expected, actual, OTHER_KERNELS, bundle.manifest.whole.selected_outputs)
+
+
+def _open_route(bundle: Bundle, route: Route, stack: contextlib.ExitStack) -> Callable[[Array], Tensors]:
+    """From the pixels to the crossing tensors as the server gets them."""
+    top = stack.enter_context(contextlib.closing(OnnxRuntime(route.top, bundle, RuntimeOptions())))
+    codec = Codec(bundle.manifest, route, bundle)
+    return lambda pixels: codec.decode(codec.encode(top.run({route.top.inputs[0].name: pixels})))
 
 
 def _open_judges(bundle: Bundle, skipped: dict[str, str]) -> dict[str, Run]:

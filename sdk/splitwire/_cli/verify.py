@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _GOOD_SHARE = 0.9
+# A fitted codec trades boxes for bytes on purpose, so only a far lower share points to a fault.
+_GOOD_FITTED_SHARE = 0.5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -75,14 +77,25 @@ def _warn(result: "Verification", has_head: bool) -> None:
         logger.warning("no picture could be read")
     elif has_head and not any(check.boxes_expected for check in result.checks):
         logger.warning("the model finds nothing in these pictures, so no boxes were compared")
-    weak = (c for c in result.checks if c.is_lossy and c.boxes_reproduced < _GOOD_SHARE * c.boxes_expected)
-    for route in dict.fromkeys(check.route for check in weak):
-        logger.warning("route %s loses many boxes at this cut; cut elsewhere, or use lossless", route)
+    for warning in dict.fromkeys(filter(None, map(_weakness, result.checks))):
+        logger.warning("%s", warning)
+
+
+def _weakness(check: "Check") -> str | None:
+    good_share = _GOOD_FITTED_SHARE if check.level else _GOOD_SHARE
+    if not check.is_lossy or check.boxes_reproduced >= good_share * check.boxes_expected:
+        return None
+    if check.level:
+        return (
+            f"route {check.route} loses many boxes at level {check.level}; "
+            "use a higher level, or calibrate on pictures like these"
+        )
+    return f"route {check.route} loses many boxes at this cut; cut elsewhere, or use lossless"
 
 
 def _print_text(result: "Verification", has_sources: bool) -> None:
     rows = [("route", "bottom net in", "compared with", "outputs", "boxes reproduced", "other boxes")]
-    rows += [(check.route, check.runtime, check.against, *_findings(check)) for check in result.checks]
+    rows += [(_title(check), check.runtime, check.against, *_findings(check)) for check in result.checks]
     print_table(rows, "<<<<>>")
     print()
     for what, reason in result.skipped.items():
@@ -97,6 +110,10 @@ def _print_text(result: "Verification", has_sources: bool) -> None:
     count = result.picture_count
     pictures = f"{count} picture{'' if count == 1 else 's'}" if has_sources else "one synthetic picture"
     print(f"{'passed' if result.passed else 'FAILED'} on {pictures}")
+
+
+def _title(check: "Check") -> str:
+    return f"{check.route}, level {check.level}" if check.level else check.route
 
 
 def _findings(check: "Check") -> tuple[str, str, str]:
