@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from splitwire._cli import demo, detect, export, inspect, serve, split, verify
+from splitwire._cli import demo, detect, evaluate, export, inspect, serve, split, verify
 from splitwire._cli.console import ReportedError, print_error, start_logging
 from splitwire_common.errors import SplitwireError, UsageError
 
@@ -15,6 +15,7 @@ _COMMANDS = {
     "inspect": inspect,
     "split": split,
     "verify": verify,
+    "evaluate": evaluate,
     "export": export,
     "serve": serve,
     "detect": detect,

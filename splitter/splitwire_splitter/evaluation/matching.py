@@ -31,7 +31,7 @@ def match(found: Detections, label_class_ids: Array, label_boxes: Array, crowds:
     """`label_boxes` are x1, y1, x2, y2. `crowds` marks those that may absorb any number of detections."""
     rows = _best_of_each_class(found)
     class_ids = found.class_ids[rows]
-    ious = _ious(found.boxes[rows].astype(np.float64), label_boxes.astype(np.float64), crowds)
+    ious = box_ious(found.boxes[rows], label_boxes, crowds)
     ious *= class_ids[:, None] == label_class_ids
     # Reversed, because argmax takes the first of equal overlaps and COCO takes the last.
     single = ious[:, ~crowds][:, ::-1]
@@ -90,10 +90,13 @@ def _best_of_each_class(found: Detections) -> Array:
     grouped = np.argsort(found.class_ids[order], kind="stable")
     class_ids = found.class_ids[order][grouped]
     ranks = np.arange(len(order)) - np.searchsorted(class_ids, class_ids)
-    return order[np.sort(grouped[ranks < _MAX_PER_CLASS])]
+    rows: Array = order[np.sort(grouped[ranks < _MAX_PER_CLASS])]
+    return rows
 
 
-def _ious(boxes: Array, labels: Array, crowds: Array) -> Array:
+def box_ious(boxes: Array, labels: Array, crowds: Array | bool = False) -> Array:
+    """Boxes x labels. With a crowd, the overlap is measured against the box alone."""
+    boxes, labels = boxes.astype(np.float64), labels.astype(np.float64)
     sides = np.minimum(boxes[:, None, 2:], labels[:, 2:]) - np.maximum(boxes[:, None, :2], labels[:, :2])
     shared = np.maximum(sides, 0).prod(axis=2)
     areas, label_areas = ((each[:, 2:] - each[:, :2]).prod(axis=1) for each in (boxes, labels))

@@ -1,0 +1,170 @@
+"""Measure a bundle's bytes, accuracy and time, beside uploads of JPEG, WebP, AVIF and H.264."""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from splitwire._cli.arguments import positive_integer
+from splitwire._cli.console import print_table, printable, progress_bar
+from splitwire_common.errors import UsageError
+
+if TYPE_CHECKING:
+    from splitwire_splitter.evaluation.report import Curve, Point, Report
+
+_REPORT_NAME, _PLOT_NAME = "report.json", "curves.png"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("bundle", type=Path, metavar="BUNDLE")
+    add("sources", nargs="+", metavar="SOURCE", help="images, folders or videos")
+    add("--labels", type=Path, metavar="FILE.json", help="COCO instances, to measure true AP too")
+    add(
+        "--agreement",
+        type=_agreement,
+        default=85.0,
+        metavar="A",
+        help="the agreement with the unsplit model at which bytes are compared (default: 85)",
+    )
+    add(
+        "--rivals",
+        type=_names,
+        metavar="LIST|none",
+        help="some of jpeg,webp,avif,x264 (default: all; x264 only for videos)",
+    )
+    add("--codec", metavar="NAME", help="measure only the routes with this codec")
+    add("--limit", type=positive_integer, default=5000, metavar="N", help="the most frames (default: 5000)")
+    add("--threads", type=positive_integer, metavar="N", help="compute threads for each net")
+    add("--reuse", type=Path, metavar="REPORT.json", help="take the rivals' points from an earlier report")
+    add("-o", "--output", type=Path, metavar="DIR", help=f"write {_REPORT_NAME} and {_PLOT_NAME} there")
+    add("--json", action="store_true", help="print one JSON object")
+
+
+def run(args: argparse.Namespace) -> int:
+    from splitwire_common.bundle import Bundle
+    from splitwire_splitter.evaluation.evaluate import Options, evaluate
+
+    options = Options(
+        target=args.agreement,
+        limit=args.limit,
+        labels=args.labels,
+        rivals=args.rivals,
+        codec=args.codec,
+        threads=args.threads,
+        reuse=args.reuse,
+    )
+    with Bundle(args.bundle) as bundle, progress_bar() as progress:
+        if args.output:
+            _check_output(args.output)
+        report = evaluate(bundle, args.sources, options, progress)
+    # The results of a long run reach the files even if stdout is closed, and the reverse.
+    try:
+        if args.output:
+            _write(report, args.output)
+    finally:
+        if args.json:
+            print(json.dumps(report.model_dump(mode="json")))
+        else:
+            _print_text(report)
+    return 1 if report.unreadable else 0
+
+
+def _agreement(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = 0
+    if not 1 < value <= 100:
+        raise argparse.ArgumentTypeError(f"expected a number above 1 and up to 100, such as 85, not {text!r}")
+    return value
+
+
+def _names(text: str) -> list[str]:
+    return [] if text.lower() == "none" else [name.strip().lower() for name in text.split(",")]
+
+
+def _check_output(folder: Path) -> None:
+    from splitwire_common.extras import require
+
+    require("matplotlib", extra="evaluate")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UsageError(f"cannot write to the folder {folder}: {error.strerror}") from error
+
+
+def _write(report: "Report", folder: Path) -> None:
+    from splitwire_common.files import atomic_write
+    from splitwire_splitter.evaluation.plot import draw
+
+    with atomic_write(folder / _REPORT_NAME) as file:
+        file.write(report.model_dump_json(indent=1).encode() + b"\n")
+    with atomic_write(folder / _PLOT_NAME) as file:
+        file.write(draw(report))
+
+
+def _print_text(report: "Report") -> None:
+    kind = "video frames" if report.video else "pictures"
+    skipped = f" ({len(report.unreadable):,} unreadable, skipped)" if report.unreadable else ""
+    print(
+        f"{printable(report.bundle)}: {report.frames:,} {kind}{skipped}, in which the unsplit model finds "
+        f"{report.reference_boxes:,} objects above score {report.label_score:g}"
+    )
+    if labels := report.labels:
+        print(
+            f"Its AP is {labels.unsplit_ap:.1f} on {labels.boxes:,} labelled boxes; "
+            f"classes are paired with {labels.categories} categories by {labels.classes_by}"
+        )
+    accuracy = ["AP", "to unsplit (95%)"] if labels else []
+    rows = [["", "setting", "bytes", "agreement", *accuracy, "top ms", "encode ms", "decode ms", "AVIF ms"]]
+    rows += [_row(curve, point) for curve in report.curves for point in curve.points]
+    print()
+    print_table(rows, "<<" + ">" * (len(rows[0]) - 2))
+    print(f"\nBytes at agreement {report.target_agreement:g}:")
+    print_table([[curve.name, *_cost(curve)] for curve in report.curves], "<><", indent="  ")
+    if verdict := _verdict(report):
+        print(printable(verdict))
+
+
+def _row(curve: "Curve", point: "Point") -> list[str]:
+    from splitwire_splitter.evaluation.uploads import describe_setting
+
+    if curve.kind == "rival":
+        setting = describe_setting(curve.codec, point.quality, point.scale, point.chroma)
+    else:
+        default = " (default)" if point.level == curve.default_level else ""
+        setting = f"level {point.level}{default}" if point.level else ""
+    row = [curve.name, setting, f"{point.wire_bytes:,.0f}", f"{point.agreement:.1f}"]
+    if accuracy := point.accuracy:
+        low, high = accuracy.interval
+        row += [f"{accuracy.ap:.1f}", f"{accuracy.difference:+.1f} ({low:+.1f} to {high:+.1f})"]
+    times_ms = (curve.top_ms, point.encode_ms, point.decode_ms, curve.avif_ms)
+    return row + ["" if ms is None else f"{ms:.2f}" for ms in times_ms]
+
+
+def _cost(curve: "Curve") -> tuple[str, str]:
+    at = curve.at_target
+    if at.wire_bytes is None:
+        return "-", f"not reached: its best is {max(point.agreement for point in curve.points):.1f}"
+    cheapest = min(curve.points, key=lambda point: (point.wire_bytes, -point.agreement))
+    note = (
+        f"not bracketed: its cheapest point has {cheapest.agreement:.1f}" if at.status == "exceeded" else ""
+    )
+    return f"{at.wire_bytes:,.0f}", note
+
+
+def _verdict(report: "Report") -> str:
+    from splitwire_splitter.evaluation.fronts import cheapest
+
+    if best := report.headline:
+        route, rival = f"the best route, {best.route},", f"the best rival, {best.rival},"
+        winner, loser = (f"Route {best.route}", rival) if best.ratio >= 1 else (f"Rival {best.rival}", route)
+        basis = "" if best.interpolated else " Not both are bracketed, so their agreements differ."
+        return f"{winner} wins: {loser} needs {max(best.ratio, 1 / best.ratio):.2f} times its bytes.{basis}"
+    if not any(curve.kind == "rival" for curve in report.curves):
+        return ""
+    short = " and ".join(f"no {kind}" for kind in ("route", "rival") if not cheapest(report.curves, kind))
+    return f"There is no ratio: {short} reaches this agreement."

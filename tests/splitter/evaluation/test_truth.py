@@ -1,0 +1,100 @@
+import json
+
+import numpy as np
+import pytest
+
+from splitwire_common.detections import Detections
+from splitwire_common.errors import SpecError, SplitwireError
+from splitwire_common.preprocess import Placement
+from splitwire_splitter.evaluation.classes import map_classes
+from splitwire_splitter.evaluation.frames import FrameInfo
+from splitwire_splitter.evaluation.truth import Truth, paired_interval
+
+CATEGORIES = {4: "motorcycle", 1: "person", 64: "potted plant"}
+
+
+@pytest.mark.parametrize(
+    ("labels", "count", "expected"),
+    [
+        (["pottedplant", "Person", "motorbike"], 3, ({0: 64, 1: 1, 2: 4}, "name")),
+        (["N/A", "person", "motorcycle", "N/A", "potted_plant"], 5, ({1: 1, 2: 4, 4: 64}, "name")),
+        (["person"], 1, ({0: 1}, "name")),
+        ([], 3, ({0: 1, 1: 4, 2: 64}, "order")),
+        (["person", "Motorrad", "Pflanze"], 3, ({0: 1, 1: 4, 2: 64}, "order")),
+    ],
+)
+def test_classes_are_paired_by_name_or_else_by_order(labels, count, expected):
+    assert map_classes(labels, count, CATEGORIES) == expected
+
+
+@pytest.mark.parametrize(
+    ("labels", "count", "cause"),
+    [
+        ([], 91, "no labels, and the model has 91 classes for 3 categories"),
+        ([], None, "an unknown number"),
+        (["person", "cat"], 2, "no class is called 'motorcycle'"),
+        (["Motorrad", "person", "Pflanze"], 3, "another order"),
+    ],
+)
+def test_classes_are_not_paired_by_guessing(labels, count, cause):
+    with pytest.raises(SpecError, match=cause):
+        map_classes(labels, count, CATEGORIES)
+
+
+def label_file(count):
+    return {
+        "images": [{"id": 50 - n, "file_name": f"{n}.jpg", "width": 64, "height": 48} for n in range(count)],
+        "annotations": [{"image_id": 50 - n, "category_id": 7, "bbox": [n, 5, 10, 20]} for n in range(count)],
+        "categories": [{"id": 7, "name": "cat"}, {"id": 9, "name": "dog"}],
+    }
+
+
+def open_truth(folder, table, count):
+    path = folder / "instances.json"
+    path.write_text(table if isinstance(table, str) else json.dumps(table))
+    frames = [FrameInfo(f"val/{n}.jpg", None, Placement(64, 48, 0, 0, 32, 32), "") for n in range(count)]
+    return Truth(path, frames, ["cat", "dog", "hat"], 3)
+
+
+def finds(right, count):
+    """The first `right` frames have their cat. All have a hat, which is no category."""
+    frames = (
+        Detections(class_ids=[2, 0], scores=[0.9, 0.8], boxes=[[n, 5, n + 10, 25]] * 2) for n in range(count)
+    )
+    return [frame if n < right else frame[:1] for n, frame in enumerate(frames)]
+
+
+def test_the_interval_is_paired_and_repeats(tmp_path, caplog):
+    truth = open_truth(tmp_path, label_file(40), 40)
+    (base_ap, baseline), (ap, resampled) = truth.measure(finds(24, 40)), truth.measure(finds(20, 40))
+    assert (base_ap, ap) == pytest.approx((60, 50), abs=0.6)
+    # The loss is binomial: 4 frames of 40. Unpaired, the interval would reach far above 0.
+    assert paired_interval(resampled, baseline) == pytest.approx((-20, -2.5), abs=2.6)
+    np.testing.assert_array_equal(
+        open_truth(tmp_path, label_file(40), 40).measure(finds(20, 40))[1], resampled
+    )
+    assert truth.measure(finds(0, 40))[0] == 0
+    assert "centred" not in caplog.text
+
+
+def test_a_folder_decides_between_namesakes(tmp_path):
+    table = label_file(2)
+    table["images"][0]["file_name"], table["images"][1]["file_name"] = "val\\0.jpg", "train/0.jpg"
+    assert open_truth(tmp_path, table, 1).measure(finds(1, 1))[0] == pytest.approx(100)
+
+
+@pytest.mark.parametrize(
+    ("table", "cause"),
+    [
+        ("{", "not a COCO instances file"),
+        ([], "not a COCO instances file"),
+        (label_file(2) | {"annotations": [{"image_id": 1, "category_id": 7}]}, "annotations.0.bbox"),
+        (label_file(1), "does not list 1 of the 2 images, such as val/1.jpg"),
+        (label_file(2) | {"images": label_file(2)["images"] * 2}, "several images named like"),
+        (label_file(2) | {"images": [i | {"width": 48} for i in label_file(2)["images"]]}, "are for 48x48"),
+        (label_file(2) | {"annotations": []}, "no box"),
+    ],
+)
+def test_labels_that_do_not_fit_are_refused(tmp_path, table, cause):
+    with pytest.raises(SplitwireError, match=cause):
+        open_truth(tmp_path, table, 2)
