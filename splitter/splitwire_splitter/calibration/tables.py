@@ -1,42 +1,96 @@
 """Fits the entropy coder's tables, by running the real encoder and learning from what it coded."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 
-from splitwire_common.codecs.bitstream import Plane, range_coder
-from splitwire_common.codecs.bitstream import constants as c
-from splitwire_common.codecs.bitstream.passes import PlanePass
-from splitwire_common.codecs.bitstream.plane import to_blocks
+from splitwire_common.codecs.bitstream import Plane
+from splitwire_common.codecs.bitstream.constants import (
+    CONTEXTS,
+    DECISIONS,
+    END_AT,
+    LEVEL_AT,
+    MIN_PROBABILITY,
+    RAW_BITS,
+    SET_SIZE,
+    UNIT_CONTEXT,
+    Integers,
+)
+from splitwire_common.codecs.bitstream.plane import Blocks, Shape, to_blocks
 from splitwire_common.codecs.bitstream.tables import PlaneTables, pack_tables
+from splitwire_common.fit import MAX_STEP_INDEX
 from splitwire_splitter.calibration.tables_prediction import fit_prediction
+from splitwire_splitter.calibration.tables_statistics import DEFAULT_WEIGHTS, Observations, to_fixed_point
+
+_Item = TypeVar("_Item")
+
+# More coefficients than this add time and memory, and almost nothing to the fit.
+_MAX_COEFFICIENTS = 32_000_000
+# Each round codes this share of the frames, and refits the context model or leaves it for the rest to settle on.
+_ROUNDS = ((0.1, True), (0.1, False), (0.1, False), (1.0, True), (0.2, False), (1.0, False))
+_MIN_TRIALS = 8
+# The tables must also serve steps beyond those that are given.
+_STEP_MARGIN = 10
 
 
 def fit_tables(frames: Sequence[Sequence[Plane]], step_indices: Sequence[int]) -> bytes:
-    return pack_tables([_fit_plane(planes, list(step_indices)) for planes in zip(*frames, strict=True)])
+    """The tables for a PlaneCoder. They serve any step index, and those near `step_indices` best.
+
+    Raises TensorError for planes that the coder would refuse, or whose shape differs between frames.
+    """
+    if not len(frames) or not len(step_indices):
+        raise ValueError("fitting tables needs at least one frame and one step index")
+    beyond = [max(min(step_indices) - _STEP_MARGIN, 0), min(max(step_indices) + _STEP_MARGIN, MAX_STEP_INDEX)]
+    steps = [int(step) for step in (*step_indices, *step_indices, *beyond)]
+    size = sum(plane.coefficients.size for plane in frames[0])
+    chosen = _spread(frames, max(_MAX_COEFFICIENTS // size, _MIN_TRIALS))
+    return pack_tables([_fit_plane(planes, steps) for planes in zip(*chosen, strict=True)])
 
 
-def _fit_plane(planes: Sequence[Plane], step_indices: list[int]) -> PlaneTables:
-    shape = planes[0].coefficients.shape
+def _spread(items: Sequence[_Item], count: int) -> list[_Item]:
+    count = min(count, len(items))
+    return [items[index * len(items) // count] for index in range(count)]
+
+
+def _fit_plane(planes: Sequence[Plane], steps: list[int]) -> PlaneTables:
+    components, rows, columns = planes[0].coefficients.shape
+    shape = components, rows, columns
     sources = [to_blocks(plane, shape) for plane in planes]
-    values = np.stack([source.values for source in sources]).reshape(-1, *shape[1:], shape[0])
-    coarseness = np.stack([plane.coarseness for plane in planes])
-    tables = PlaneTables(
-        *fit_prediction(values, coarseness, step_indices),
-        scale_weights=np.tile(np.array([200, 250, 100, 300, 1000, 1500], np.int32), (c.CLASSES, 1)),
-        point_offsets=np.zeros((c.CONTEXTS, 2, 2), np.int32),
-        probabilities=np.full(c.SET_SIZE, 2**15, np.int32),
-        experience=np.zeros(c.SET_SIZE, np.int32),
-    )
-    for count in (20, 20, 20, 200):
-        tally = np.zeros((c.PROBABILITIES, 2), np.int64)
-        plane_pass = PlanePass(tables, shape)
-        for index, source in enumerate(sources[:count]):
-            coder = range_coder.start_encoding(plane_pass.max_bytes, tally)
-            plane_pass.run(coder, source, step_indices[index % len(step_indices)], None)
-        zeros, total = tally[: c.SET_SIZE, 0], tally[: c.SET_SIZE].sum(axis=1)
-        chances = np.clip(65536 * (zeros + 0.5) / (total + 1), c.MIN_PROBABILITY, 65536 - c.MIN_PROBABILITY)
+    tables = _first_tables(sources, shape, int(np.median(steps)))
+    for share, refit_contexts in _ROUNDS:
+        count = max(round(share * len(sources)), _MIN_TRIALS, len(steps))
+        trials = [
+            (sources[index * len(sources) // count], steps[index % len(steps)]) for index in range(count)
+        ]
+        seen = Observations(tables, shape, trials)
+        probabilities, experience = seen.probabilities()
         tables = tables._replace(
-            probabilities=chances.astype(np.int32), experience=np.minimum(total, 255).astype(np.int32)
+            scale_weights=seen.scale_weights() if refit_contexts else tables.scale_weights,
+            point_offsets=seen.point_offsets(),
+            probabilities=probabilities,
+            experience=experience,
         )
     return tables
+
+
+def _first_tables(sources: Sequence[Blocks], shape: Shape, step_index: int) -> PlaneTables:
+    prediction = fit_prediction(sources, shape, step_index)
+    return PlaneTables(
+        *prediction,
+        scale_weights=to_fixed_point(np.tile(DEFAULT_WEIGHTS, (len(prediction.band_scales), 1))),
+        point_offsets=np.zeros(4 * CONTEXTS, np.int32),
+        probabilities=_geometric_probabilities(),
+        experience=np.zeros(SET_SIZE, np.int32),
+    )
+
+
+def _geometric_probabilities() -> Integers:
+    """Levels as if they were geometric, with the mean that their context stands for."""
+    magnitudes = np.exp2((np.arange(CONTEXTS) - UNIT_CONTEXT) / 4)
+    levels = magnitudes[:, None] / np.array([2, 1.3])
+    stops = np.repeat(1 / (1 + levels / np.exp2(RAW_BITS)[:, None]), DECISIONS).reshape(*levels.shape, -1)
+    stops[..., 0] = 1 / (1 + levels)
+    chances = np.full(SET_SIZE, 0.5)
+    chances[LEVEL_AT:END_AT] = stops.ravel()
+    return np.clip(2**16 * chances, MIN_PROBABILITY, 2**16 - MIN_PROBABILITY).astype(np.int32)

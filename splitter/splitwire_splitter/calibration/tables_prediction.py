@@ -1,11 +1,13 @@
 """Fits a plane's means, and the integer matrices that predict a block from its neighbours."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from splitwire_common.codecs.bitstream.constants import LADDER, Integers
+from splitwire_common.codecs.bitstream.constants import BAND, OCTAVE, Integers
+from splitwire_common.codecs.bitstream.plane import Blocks, Shape
 from splitwire_common.codecs.bitstream.prediction import OUTPUT_BITS
 from splitwire_common.codecs.bitstream.tables import POSITIONS
 
@@ -22,19 +24,21 @@ class Prediction(NamedTuple):
     from_left: Integers
     from_above: Integers
     output_shifts: Integers
-    scales: Integers
+    band_scales: Integers
+    scale_offsets: Integers
 
 
-def fit_prediction(values: Integers, coarseness: Integers, step_indices: list[int]) -> Prediction:
-    """`values` is frames x rows x columns x components."""
-    _, rows, columns, components = values.shape
+def fit_prediction(sources: Sequence[Blocks], shape: Shape, step_index: int) -> Prediction:
+    components, rows, columns = shape
+    values = np.stack([source.values for source in sources]).reshape(-1, rows, columns, components)
+    coarseness = np.stack([source.coarseness for source in sources]).reshape(-1, rows, columns)
     leading, predicted = min(_LEADING, components), min(_PREDICTED, components)
     positions = 3 * _border_classes(rows)[:, None] + _border_classes(columns)
     means = _fit_means(values, positions)
     centred = (values - means[positions]).astype(np.float32)
     spread = np.sqrt(np.mean(np.square(centred[..., :leading]), axis=(0, 1, 2)))
     input_shifts = np.log2(np.maximum(spread / 256, 1)).astype(np.int32)
-    steps = np.exp2((np.median(step_indices) + 4 * coarseness[..., None]) / 8).astype(np.float32)
+    steps = np.exp2((step_index + 4 * coarseness[..., None]) / 8).astype(np.float32)
     inputs = np.round(centred[..., :leading] / steps) * steps / np.exp2(input_shifts).astype(np.float32)
     targets = centred[..., :predicted]
     both = np.concatenate([inputs[:, 1:, :-1], inputs[:, :-1, 1:]], axis=-1)
@@ -45,9 +49,8 @@ def fit_prediction(values: Integers, coarseness: Integers, step_indices: list[in
     ]
     targets[:, 1:, 1:] -= both @ matrices[0].T.astype(np.float32)
     magnitudes = np.maximum(np.mean(np.abs(centred), axis=(0, 1, 2)), 1)
-    scales = np.minimum(np.round(8 * np.log2(magnitudes)), len(LADDER) - 1).astype(np.int32)
     weights, shifts = zip(*map(_to_integers, matrices), strict=True)
-    return Prediction(means, input_shifts, *weights, np.stack(shifts), scales)
+    return Prediction(means, input_shifts, *weights, np.stack(shifts), *_to_scales(magnitudes))
 
 
 def _border_classes(count: int) -> Integers:
@@ -79,3 +82,10 @@ def _to_integers(matrix: NDArray[np.float64]) -> tuple[Integers, Integers]:
     shifts = np.minimum(np.ceil(np.log2(np.maximum(np.abs(scaled).max(axis=1) / 127, 1))), 31)
     weights = np.clip(np.round(scaled / np.exp2(shifts)[:, None]), -127, 127)
     return np.ascontiguousarray(weights, np.int16), shifts.astype(np.int32)
+
+
+def _to_scales(magnitudes: Floats) -> tuple[Integers, Integers]:
+    bands = np.arange(len(magnitudes)) // BAND
+    by_band = np.bincount(bands, magnitudes) / np.bincount(bands)
+    offsets = np.clip(np.round(OCTAVE * np.log2(magnitudes / by_band[bands])), -128, 127)
+    return np.round(OCTAVE * (np.log2(by_band) + 5)).astype(np.int32), offsets.astype(np.int32)

@@ -3,39 +3,57 @@
 import numpy as np
 
 from splitwire_common.codecs.bitstream.constants import (
-    BACKGROUND,
     COARSENESS_AT,
     INTRA,
     MAX_COARSENESS,
     MODE_AT,
     MODES,
-    PREVIOUS,
     SET_SIZE,
+    SETTLED,
     SKIP,
+    UNITS,
     Integers,
 )
-from splitwire_common.codecs.bitstream.estimates import rough_cost
+from splitwire_common.codecs.bitstream.estimates import LAMBDA, choose_mode, measure
 from splitwire_common.codecs.bitstream.history import PlaneState
 from splitwire_common.codecs.bitstream.jit import kernel, routine
 from splitwire_common.codecs.bitstream.levels import code_levels
 from splitwire_common.codecs.bitstream.plane import Blocks
-from splitwire_common.codecs.bitstream.prediction import add_spatial_prediction, narrow, position_class
-from splitwire_common.codecs.bitstream.range_coder import DECODING, RangeCoder
-from splitwire_common.codecs.bitstream.scales import neighbours, smooth, weigh_neighbours
+from splitwire_common.codecs.bitstream.prediction import (
+    copy,
+    narrow,
+    position_class,
+    predict_in_space,
+    predict_in_time,
+)
+from splitwire_common.codecs.bitstream.range_coder import DECODING, ONE_BIT, RangeCoder
+from splitwire_common.codecs.bitstream.scales import describe_surroundings, neighbours
 from splitwire_common.codecs.bitstream.syntax import code_coarseness, code_mode
 from splitwire_common.codecs.bitstream.tables import PlaneTables
-from splitwire_common.codecs.bitstream.trellis import LAMBDA, measure, price_levels, search
+from splitwire_common.codecs.bitstream.trellis import price_levels, search
 from splitwire_common.codecs.bitstream.workspace import Trellis, Workspace
 
-# A block that was skipped this often in a row is taken for background.
-_SETTLED = 4
-_SKIP_BONUS = 4 * 256 * LAMBDA
+# About what the mode and coarseness of a block cost, which skipping it saves.
+_HEADER_COST = 4 * ONE_BIT * LAMBDA
+_MAX_REST = 255
 
 
 @routine
-def _copy(source: Integers, destination: Integers) -> None:
-    for index in range(len(source)):
-        destination[index] = source[index]
+def _mode_index(modes: Integers, rest: Integers, block: int, columns: int) -> int:
+    left, above, _, _ = neighbours(block, columns)
+    changed = int(modes[left] != SKIP) + int(modes[above] != SKIP)
+    return MODE_AT + (2 * changed + int(rest[block] > 0)) * MODES
+
+
+@routine
+def _guess_coarseness(coarseness: Integers, block: int, columns: int, predicted: bool) -> tuple[int, int]:
+    """The likeliest value, and where its probabilities start."""
+    if predicted:
+        return np.int64(coarseness[block]), SET_SIZE + COARSENESS_AT + 4 * coarseness[block] * MAX_COARSENESS
+    left, above, _, _ = neighbours(block, columns)
+    total = coarseness[left] + coarseness[above]
+    uneven = abs(coarseness[left] - coarseness[above]) > 1
+    return total >> 1, COARSENESS_AT + (2 * total + uneven) * MAX_COARSENESS
 
 
 @kernel
@@ -52,62 +70,42 @@ def code_plane(
 ) -> None:
     """Turns `state` from the previous frame's into this one's. The decoder ignores `source` and `trellis`."""
     encoding = not coder.registers[DECODING]
-    count = len(state.values)
+    count, probabilities, prediction = len(state.values), state.probabilities, work.prediction
     if encoding:
-        price_levels(state.probabilities, trellis.level_costs)
+        for kind in range(1 + predicted):
+            price_levels(probabilities[kind * SET_SIZE :], trellis.level_costs[kind])
     for block in range(count):
-        means = tables.means[position_class(block // columns, block % columns, count // columns, columns)]
-        values, prediction, target = state.values[block], work.predictions[block], source.values[block]
-        left, above, _, _ = neighbours(block, columns, block)
+        means = tables.means[position_class(block, count, columns)]
+        values, background, features = state.values[block], state.background[block], work.features[block]
         mode, coarseness = np.int64(INTRA), np.int64(source.coarseness[block])
         if encoding:
-            step = step_index + 4 * coarseness
-            _copy(means, prediction)
-            add_spatial_prediction(tables, work.narrowed, block, columns, work.inputs, prediction)
+            target, unit = source.values[block], UNITS[step_index + 4 * coarseness]
+            predict_in_space(tables, means, work.narrowed, block, columns, work.inputs, prediction)
             if predicted:
-                least = rough_cost(target, prediction, step)
-                cost = rough_cost(target, values, step)
-                if cost <= least:
-                    mode, least = PREVIOUS, cost
-                    _copy(values, prediction)
-                if rough_cost(target, state.background[block], step) < least:
-                    mode = BACKGROUND
-                    _copy(state.background[block], prediction)
-            weigh_neighbours(tables, work.magnitudes, work.smoothed, block, columns, step, work.around)
-            cost = search(tables, work, trellis, state.probabilities, int(mode != INTRA), target, block, step)
-            if predicted and measure(target, values, step, trellis.distances) <= cost + _SKIP_BONUS:
+                mode = choose_mode(target, prediction, values, background, unit, trellis.trial)
+                predict_in_time(mode, values, background, prediction)
+            describe_surroundings(tables, work.activities, block, columns, unit, coarseness, features)
+            cost = search(tables, work, trellis, probabilities, int(mode != INTRA), target, block, unit)
+            if predicted and measure(target, values, unit, trellis.distances) <= cost + _HEADER_COST:
                 mode = SKIP
         if predicted:
-            moving = (work.modes[left] != SKIP) + (work.modes[above] != SKIP)
-            first = MODE_AT + (2 * moving + (state.rest[block] > 0)) * MODES
-            mode = code_mode(coder, state.probabilities, first, mode)
+            mode = code_mode(coder, probabilities, _mode_index(work.modes, state.rest, block, columns), mode)
         work.modes[block] = mode
         if mode == SKIP:
-            state.rest[block] = min(state.rest[block] + 1, _SETTLED)
+            state.rest[block] = min(state.rest[block] + 1, _MAX_REST)
         else:
-            if predicted:
-                guess = np.int64(state.coarseness[block])
-                first = SET_SIZE + COARSENESS_AT + 2 * guess * 2 * MAX_COARSENESS
-            else:
-                total = np.int64(state.coarseness[left] + state.coarseness[above])
-                differ = abs(state.coarseness[left] - state.coarseness[above]) > 1
-                guess, first = total >> 1, COARSENESS_AT + (2 * total + differ) * MAX_COARSENESS
-            coarseness = code_coarseness(coder, state.probabilities, first, guess, coarseness)
-            state.coarseness[block] = coarseness
-            step = step_index + 4 * coarseness
-            if not encoding:
-                if mode == INTRA:
-                    _copy(means, prediction)
-                    add_spatial_prediction(tables, work.narrowed, block, columns, work.inputs, prediction)
-                else:
-                    _copy(values if mode == PREVIOUS else state.background[block], prediction)
-                weigh_neighbours(tables, work.magnitudes, work.smoothed, block, columns, step, work.around)
-            if state.rest[block] == _SETTLED:
-                _copy(values, state.background[block])
-            state.rest[block] = 0
-            _copy(prediction, values)
-            code_levels(
-                coder, state.probabilities[(mode != INTRA) * SET_SIZE :], tables, work, block, step, values
+            guess, first = _guess_coarseness(state.coarseness, block, columns, predicted)
+            state.coarseness[block] = coarseness = code_coarseness(
+                coder, probabilities, first, guess, coarseness
             )
-            smooth(work.magnitudes[block], work.smoothed[block])
+            unit = UNITS[step_index + 4 * coarseness]
+            if not encoding:
+                predict_in_space(tables, means, work.narrowed, block, columns, work.inputs, prediction)
+                predict_in_time(mode, values, background, prediction)
+                describe_surroundings(tables, work.activities, block, columns, unit, coarseness, features)
+            if state.rest[block] >= SETTLED:
+                copy(values, background)
+            state.rest[block] = 0
+            copy(prediction, values)
+            code_levels(coder, probabilities[(mode != INTRA) * SET_SIZE :], tables, work, block, unit, values)
         narrow(values, means, tables.input_shifts, work.narrowed[block])

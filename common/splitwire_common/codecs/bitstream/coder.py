@@ -24,7 +24,7 @@ class PlaneCoder:
     def __init__(self, tables: bytes, shapes: Sequence[Shape]) -> None:
         unpacked = unpack_tables(tables)
         self._shapes = [(int(components), int(rows), int(columns)) for components, rows, columns in shapes]
-        fitted = [len(plane.scales) for plane in unpacked]
+        fitted = [len(plane.scale_offsets) for plane in unpacked]
         if not fitted or fitted != [shape[0] for shape in self._shapes] or min(map(min, self._shapes)) < 1:
             raise BundleError(
                 f"the codec's tables are for planes of {fitted} components, and the planes have the shapes "

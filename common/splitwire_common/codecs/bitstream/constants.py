@@ -15,40 +15,49 @@ MAX_COARSENESS = 15
 # A block may end before any band of this many components.
 BAND = 16
 
-# Ways to predict a block.
-INTRA, SKIP, PREVIOUS, BACKGROUND = range(4)
-MODES = 4
+# Ways to predict a block. The two blends mix the previous frame with the spatial prediction.
+SKIP, PREVIOUS, MOSTLY_PREVIOUS, HALF_PREVIOUS, BACKGROUND, INTRA = range(6)
+MODES = 6
+# A block that was skipped this often in a row is taken for background.
+SETTLED = 4
 
-# 256 * 2 ** (i / 8). Scales and steps are indices into this ladder, in eighths of an octave.
-LADDER = np.array(
-    [mantissa << octave for octave in range(26) for mantissa in (256, 279, 304, 332, 362, 395, 431, 470)],
-    np.int64,
-)
-
-# The next state of the dependent quantiser, by state and parity of the level. Odd states use quantiser 1.
-NEXT_STATE = np.array([[0, 2], [7, 5], [1, 3], [6, 4], [2, 0], [5, 7], [3, 1], [4, 6]], np.int64)
-STATES = len(NEXT_STATE)
+# The quantiser's unit for each step, in 256ths of a fine unit: about 0.625 * 2 ** (step / 8).
+UNIT_BITS = 8
+_MANTISSAS = (160, 174, 190, 207, 226, 247, 269, 293)
+UNITS = np.array([mantissa << octave for octave in range(24) for mantissa in _MANTISSAS], np.int64)
 # Reconstruction points are in 64ths of a unit.
 POINT_BITS = 6
 
-# Expected magnitudes fall into contexts, three to an octave. The one at UNIT_CONTEXT is one unit.
-CONTEXTS = 56
-UNIT_CONTEXT = 24
-# Components fall into classes by their scale in units, two to an octave.
-CLASSES = 24
-UNIT_CLASS = 12
-FEATURES = 6
+# The dependent quantiser's next state, by state and parity of the level. Odd states use quantiser 1.
+# The trellis is Ungerboeck's for 64 states in one dimension, with the parity checks 103 and 024 in octal.
+STATES = 64
+NEXT_STATE = np.array(
+    [
+        [(state >> 1) ^ 33 * (state & 1) ^ 10 * (state & 1 ^ parity) for parity in (0, 1)]
+        for state in range(STATES)
+    ],
+    np.uint8,
+)
+PREVIOUS_STATE = np.argsort(NEXT_STATE, axis=0).astype(np.uint8, order="C")
+
+# Logarithms are in 16ths of an octave, and the weights of a band's estimate in 4096ths.
+OCTAVE = 16
+FEATURES = 13
+WEIGHT_BITS = 12
+# Expected magnitudes fall into contexts, four to an octave. UNIT_CONTEXT starts at one unit.
+CONTEXTS = 64
+UNIT_CONTEXT = 32
 
 # A level has this many adaptive decisions, the first for zero. The rest of it is escaped.
 DECISIONS = 14
 # How many low bits of a level are sent raw, by context.
-RAW_BITS = np.maximum((np.arange(CONTEXTS, dtype=np.int64) - UNIT_CONTEXT - 5) // 3, 0)
+RAW_BITS = np.maximum((np.arange(CONTEXTS, dtype=np.int64) - UNIT_CONTEXT - 7) // 4, 0)
 
 # Where each syntax element starts among the adaptive probabilities. Predicted blocks have a second set.
-END_BANDS = 4
+END_BANDS = 16
 LEVEL_AT = 0
 END_AT = LEVEL_AT + CONTEXTS * 2 * DECISIONS
-COARSENESS_AT = END_AT + CONTEXTS * END_BANDS
+COARSENESS_AT = END_AT + CONTEXTS // 2 * END_BANDS
 SET_SIZE = COARSENESS_AT + (2 * MAX_COARSENESS + 1) * 2 * MAX_COARSENESS
 MODE_AT = 2 * SET_SIZE
 PROBABILITIES = MODE_AT + 3 * 2 * MODES * MODES

@@ -1,24 +1,76 @@
-"""Cheap guesses at what coding would cost, for the encoder's choices in video."""
+"""The encoder's measures of error, and its cheap guesses at what coding would cost."""
 
 import numpy as np
 
-from splitwire_common.codecs.bitstream.constants import Integers
-from splitwire_common.codecs.bitstream.jit import kernel, routine
-from splitwire_common.codecs.bitstream.levels import unit_of
+from splitwire_common.codecs.bitstream.constants import (
+    MODES,
+    POINT_BITS,
+    PREVIOUS,
+    UNIT_BITS,
+    UNITS,
+    Integers,
+)
+from splitwire_common.codecs.bitstream.intrinsics import bit_length
+from splitwire_common.codecs.bitstream.jit import inline, kernel, routine
 from splitwire_common.codecs.bitstream.plane import Blocks
+from splitwire_common.codecs.bitstream.prediction import copy, predict_in_time
 
-# By the residual in quarters of a unit: its square while that is small, and its logarithm beyond.
-_COSTS = np.array([((16 + size * size) ** 16).bit_length() - 65 for size in range(1024)], np.int32)
+# What a 256th of a bit is worth in squared error, which is measured in 64ths of a unit.
+LAMBDA = 6
+# Any larger error is dearer than coding it, so its size no longer matters.
+MAX_ERROR = 2**15 - 1
+
+
+@inline
+def _reciprocal(unit: int) -> tuple[int, int]:
+    """A factor of 32 bits and a shift, which together turn fine units into 64ths of a unit."""
+    shift = 30 + bit_length(unit)
+    return (1 << shift) // unit + 1, shift - POINT_BITS - UNIT_BITS
+
+
+@inline
+def _distance(target: int, prediction: int, factor: int, shift: int) -> int:
+    # The casts let the compiler use vector instructions of 32 bits.
+    size = np.uint32(abs(np.int32(target - prediction)))
+    return np.uint32((size * np.uint32(factor)) >> np.uint64(shift))
 
 
 @routine
-def rough_cost(target: Integers, prediction: Integers, step: int) -> int:
-    reciprocal = (1 << 40) // unit_of(step)
+def measure(target: Integers, prediction: Integers, unit: int, distances: Integers) -> int:
+    """Fills in the residual's magnitudes, in 64ths of a unit. Returns the cost of leaving it all uncoded."""
+    factor, shift = _reciprocal(unit)
     total = 0
     for component in range(len(target)):
-        size = (abs(np.int64(target[component]) - prediction[component]) * reciprocal) >> 30
-        total += _COSTS[np.uint32(min(size, len(_COSTS) - 1))]
+        distance = distances[component] = _distance(target[component], prediction[component], factor, shift)
+        error = np.int32(min(distance, np.uint32(MAX_ERROR)))
+        total += np.int32(error * error)
     return total
+
+
+@routine
+def rough_cost(target: Integers, prediction: Integers, unit: int) -> int:
+    """Follows the square of a small residual, and grows ever more slowly with one that is worth coding."""
+    factor, shift = _reciprocal(unit)
+    total = 0
+    for component in range(len(target)):
+        distance = _distance(target[component], prediction[component], factor, shift)
+        size = np.int32(min(distance, np.uint32(MAX_ERROR)))
+        total += min(np.int32(size * size), np.int32(24 * size + 2500), np.int32(4 * size + 9000))
+    return total
+
+
+@routine
+def choose_mode(
+    target: Integers, spatial: Integers, previous: Integers, background: Integers, unit: int, trial: Integers
+) -> int:
+    best, least = 0, 1 << 62
+    for mode in range(PREVIOUS, MODES):
+        copy(spatial, trial)
+        predict_in_time(mode, previous, background, trial)
+        cost = rough_cost(target, trial, unit)
+        if cost < least:
+            best, least = mode, cost
+    return best
 
 
 @kernel
@@ -28,10 +80,10 @@ def prediction_gain(
     """Negative if the previous frame is a worse guide to this one than its own blocks are to each other."""
     gain = 0
     for block in range(len(previous)):
-        target, step = source.values[block], step_index + 4 * source.coarseness[block]
-        alone = rough_cost(target, means, step)
+        target, unit = source.values[block], UNITS[step_index + 4 * source.coarseness[block]]
+        alone = rough_cost(target, means, unit)
         if block:
             beside = block - 1 if block % columns else block - columns
-            alone = min(alone, rough_cost(target, source.values[beside], step))
-        gain += alone - rough_cost(target, previous[block], step)
+            alone = min(alone, rough_cost(target, source.values[beside], unit))
+        gain += alone - rough_cost(target, previous[block], unit)
     return gain

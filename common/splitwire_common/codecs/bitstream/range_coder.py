@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from splitwire_common.codecs.bitstream.constants import MAX_EXPERIENCE, MIN_PROBABILITY, Integers
-from splitwire_common.codecs.bitstream.jit import inline, routine
+from splitwire_common.codecs.bitstream.jit import inline, routine, unsigned
 
 # The registers. LOW is the interval's start when encoding, and the code's distance from it when decoding.
 LOW, RANGE, POSITION, DECODING = range(4)
@@ -19,14 +19,12 @@ _FULL_RANGE = 1 << 48
 _MIN_RANGE = 1 << 32
 _RATES = 65536 // (np.arange(MAX_EXPERIENCE + 1, dtype=np.int32) + 2)
 
-COST_BITS = 8
+ONE_BIT = 256
 
 
 def _bit_costs() -> Integers:
     """-log2(p) in 256ths of a bit, for p in 1024ths. Whole powers give the same result on any machine."""
-    return np.array(
-        [(11 << COST_BITS) - ((2 * p + 1) ** 256).bit_length() + 1 for p in range(1024)], np.int32
-    )
+    return np.array([11 * ONE_BIT - ((2 * p + 1) ** 256).bit_length() + 1 for p in range(1024)], np.int32)
 
 
 _COSTS = _bit_costs()
@@ -112,19 +110,19 @@ def code_raw_bit(coder: RangeCoder, bit: int) -> int:
 @inline
 def code_bit(coder: RangeCoder, probabilities: Integers, index: int, bit: int) -> int:
     """An entry holds the chance of a zero above eight bits of experience, which slows its adaptation."""
-    entry = probabilities[np.uint32(index)]
+    entry = probabilities[unsigned(index)]
     chance, experience = entry >> 8, entry & 255
     bit = _code_split(coder, (coder.registers[RANGE] >> 16) * chance, bit)
     target = 65536 - MIN_PROBABILITY - ((65536 - 2 * MIN_PROBABILITY) & -bit)
-    chance += ((target - chance) * _RATES[experience] + 32768) >> 16
-    probabilities[np.uint32(index)] = chance << 8 | min(experience + 1, MAX_EXPERIENCE)
+    chance += ((target - chance) * _RATES[unsigned(experience)] + 32768) >> 16
+    probabilities[unsigned(index)] = chance << 8 | min(experience + 1, MAX_EXPERIENCE)
     if len(coder.tally):
         coder.tally[index, bit] += 1
     return bit
 
 
 @inline
-def bit_cost(probabilities: Integers, index: int, bit: int) -> int:
-    chance = probabilities[index] >> 14
-    cost: int = _COSTS[1023 - chance if bit else chance]
-    return cost
+def bit_cost(probabilities: Integers, index: int) -> tuple[int, int]:
+    """Of a zero and of a one."""
+    chance = probabilities[unsigned(index)] >> 14
+    return _COSTS[unsigned(chance)], _COSTS[unsigned(1023 - chance)]

@@ -1,57 +1,57 @@
-"""Estimates the magnitude of the next level from those already coded, which chooses its context."""
+"""Estimates the mean magnitude in a band from the bands already coded, which chooses its contexts.
+
+A band's activity is the sum of its residuals' magnitudes, in 256ths of a fine unit, so that blocks with
+different steps can be compared. The estimate is linear in the logarithms of several sums of activities.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from splitwire_common.codecs.bitstream.constants import (
-    CLASSES,
     CONTEXTS,
-    LADDER,
-    UNIT_CLASS,
+    FEATURES,
+    OCTAVE,
     UNIT_CONTEXT,
+    WEIGHT_BITS,
     Integers,
 )
+from splitwire_common.codecs.bitstream.intrinsics import bit_length
 from splitwire_common.codecs.bitstream.jit import inline, routine
 from splitwire_common.codecs.bitstream.tables import PlaneTables
 
-# Magnitudes are relative to their component's scale, in 1024ths.
-TYPICAL = 1024
-MAX_MAGNITUDE = 2**15 - 1
-WEIGHT_BITS = 12
-FAST_BITS, SLOW_BITS = 3, 5
-WINDOW = 8
 
-_RECIPROCALS = 2**42 // LADDER
-_LOGS = np.array([(max(value, 1) ** 8).bit_length() - 1 for value in range(8192)], np.int8)
+class Recent(NamedTuple):
+    """Activity in the bands before the current one."""
+
+    last: int
+    fading: int
+    total: int
 
 
 @inline
-def relative_magnitude(residual: int, scale: int) -> int:
-    return int(min((abs(residual) * _RECIPROCALS[scale]) >> 24, MAX_MAGNITUDE))
+def nothing_recent() -> Recent:
+    return Recent(np.int64(0), np.int64(0), np.int64(0))
 
 
 @inline
-def scale_class(scale: int, step: int) -> int:
-    return min(max(((scale - step) >> 2) + UNIT_CLASS, 0), CLASSES - 1)
-
-
-@routine
-def smooth(magnitudes: Integers, smoothed: Integers) -> None:
-    count = len(magnitudes)
-    total = 0
-    for component in range(-WINDOW, WINDOW):
-        total += magnitudes[min(max(component, 0), count - 1)]
-    for component in range(count):
-        total += magnitudes[min(component + WINDOW, count - 1)]
-        smoothed[component] = total >> 4
-        total -= magnitudes[max(component - WINDOW, 0)]
+def follow(recent: Recent, activity: int) -> Recent:
+    return Recent(activity, recent.fading - (recent.fading >> 2) + activity, recent.total + activity)
 
 
 @inline
-def neighbours(block: int, columns: int, outside: int) -> tuple[int, int, int, int]:
+def logarithm(value: int) -> int:
+    """In 16ths of an octave, straight between powers of two, and 48 too low. For values of 16 and more."""
+    shift = bit_length(value) - 5
+    return OCTAVE * shift + (value >> shift)
+
+
+@inline
+def neighbours(block: int, columns: int) -> tuple[int, int, int, int]:
     """Left, above, above left and above right. One that exists stands in for one that does not."""
     column = block % columns
     if block < columns:
-        left = block - 1 if column else outside
+        left = max(block - 1, 0)
         return left, left, left, left
     above = block - columns
     above_right = above + 1 if column + 1 < columns else above
@@ -61,35 +61,55 @@ def neighbours(block: int, columns: int, outside: int) -> tuple[int, int, int, i
 
 
 @routine
-def weigh_neighbours(
+def describe_surroundings(
     tables: PlaneTables,
-    magnitudes: Integers,
-    smoothed: Integers,
+    activities: Integers,
     block: int,
     columns: int,
-    step: int,
-    around: Integers,
+    unit: int,
+    coarseness: int,
+    features: Integers,
 ) -> None:
-    left, above, above_left, above_right = neighbours(block, columns, len(magnitudes) - 1)
-    weights = tables.scale_weights
-    for component in range(len(around)):
-        kind = scale_class(tables.scales[component], step)
-        around[component] = (
-            weights[kind, 0] * TYPICAL
-            + weights[kind, 1] * (magnitudes[left, component] + magnitudes[above, component])
-            + weights[kind, 2] * (magnitudes[above_left, component] + magnitudes[above_right, component])
-            + weights[kind, 3] * (smoothed[left, component] + smoothed[above, component])
-        )
+    """Fills in each band's features, but for those that depend on the block's own levels."""
+    left, above, above_left, above_right = neighbours(block, columns)
+    bands = len(features)
+    # The block's own row is free until it is coded.
+    near = activities[-1]
+    total = 0
+    for band in range(bands):
+        sides = activities[left, band] + activities[above, band]
+        near[band] = (2 * sides + activities[above_left, band] + activities[above_right, band]) >> 2
+        total += near[band]
+    one = logarithm(unit)
+    recent = nothing_recent()
+    for band in range(bands):
+        row, usual = features[band], tables.band_scales[band] - one
+        row[0] = OCTAVE
+        row[1] = OCTAVE * (block == 0)
+        row[2] = 4 * coarseness
+        row[3] = usual
+        row[4] = max(usual, 0)
+        row[5] = logarithm(near[band] + 2 * unit) - one
+        row[6] = logarithm(recent.last + near[band] + near[band + 1] + 4 * unit) - one
+        row[7] = logarithm(recent.fading + 4 * unit) - one
+        row[8] = logarithm(recent.total + 4 * unit) - one
+        row[9] = logarithm(total + 4 * unit) - one
+        recent = follow(recent, near[band])
 
 
 @inline
-def choose_context(weights: Integers, scale: int, step: int, around: int, fast: int, slow: int) -> int:
-    kind = np.uint32(scale_class(scale, step))
-    estimate = (around + weights[kind, 4] * fast + weights[kind, 5] * slow) >> (WEIGHT_BITS + 1)
-    eighths = _LOGS[min(max(estimate, 0), len(_LOGS) - 1)] - 72 + scale - step
-    return int(min(max(((3 * eighths) >> 3) + UNIT_CONTEXT, 0), CONTEXTS - 1))
+def estimate_band(weights: Integers, features: Integers, recent: Recent, unit: int) -> int:
+    """The logarithm of the mean magnitude in units. It completes the band's features."""
+    one = logarithm(unit)
+    features[10] = logarithm(recent.last + 4 * unit) - one
+    features[11] = logarithm(recent.fading + 4 * unit) - one
+    features[12] = logarithm(recent.total + 4 * unit) - one
+    total = 0
+    for index in range(FEATURES):
+        total += weights[index] * features[index]
+    return total >> WEIGHT_BITS
 
 
 @inline
-def follow(fast: int, slow: int, magnitude: int) -> tuple[int, int]:
-    return fast + ((magnitude - fast) >> FAST_BITS), slow + ((magnitude - slow) >> SLOW_BITS)
+def context_of(estimate: int) -> int:
+    return min(max((estimate >> 2) + UNIT_CONTEXT, 0), CONTEXTS - 1)

@@ -3,7 +3,6 @@
 import numpy as np
 
 from splitwire_common.codecs.bitstream.constants import (
-    BAND,
     DECISIONS,
     END_AT,
     END_BANDS,
@@ -13,8 +12,9 @@ from splitwire_common.codecs.bitstream.constants import (
     RAW_BITS,
     Integers,
 )
-from splitwire_common.codecs.bitstream.jit import inline, routine
+from splitwire_common.codecs.bitstream.jit import inline, routine, unsigned
 from splitwire_common.codecs.bitstream.range_coder import RangeCoder, code_bit, code_raw_bit
+from splitwire_common.codecs.bitstream.scales import context_of
 
 _MAX_ESCAPE_BITS = 26
 
@@ -25,9 +25,8 @@ def level_index(context: int, quantiser: int) -> int:
 
 
 @inline
-def end_index(context: int, component: int) -> int:
-    band = component // BAND
-    return END_AT + context * END_BANDS + (band > 0) + (band > 1) + (band > 3)
+def end_index(band: int, estimate: int) -> int:
+    return END_AT + (context_of(estimate) >> 1) * END_BANDS + min(band, END_BANDS - 1)
 
 
 @routine
@@ -53,7 +52,7 @@ def code_magnitude(
 ) -> int:
     """Of a level that is not zero."""
     first = level_index(context, quantiser) + 1
-    raw_bits = RAW_BITS[context]
+    raw_bits = RAW_BITS[unsigned(context)]
     wanted = (level - 1) >> raw_bits
     high = 0
     while code_bit(coder, probabilities, first + high, int(wanted > high)):

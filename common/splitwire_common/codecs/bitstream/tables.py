@@ -9,10 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from splitwire_common.codecs.bitstream.constants import (
-    CLASSES,
+    BAND,
     CONTEXTS,
     FEATURES,
-    LADDER,
     MAX_COEFFICIENT,
     MAX_EXPERIENCE,
     MAX_LEADING,
@@ -40,8 +39,9 @@ class PlaneTables(NamedTuple):
     from_left: Integers
     from_above: Integers
     output_shifts: Integers
-    # The mean magnitude of what prediction leaves, as an index into LADDER.
-    scales: Integers
+    # Logarithms of the mean magnitude that prediction leaves: a band's, and a component's relative to that.
+    band_scales: Integers
+    scale_offsets: Integers
     scale_weights: Integers
     point_offsets: Integers
     # The chance of a zero bit, and how many observations it counts for.
@@ -59,6 +59,7 @@ class _Field(NamedTuple):
 
 def _fields(components: int, leading: int, predicted: int) -> list[_Field]:
     """In the order of PlaneTables."""
+    bands = -(-components // BAND)
     return [
         _Field((POSITIONS, components), "<i4", np.int32, -MAX_COEFFICIENT, MAX_COEFFICIENT),
         _Field((leading,), "u1", np.int32, 0, 24),
@@ -66,9 +67,10 @@ def _fields(components: int, leading: int, predicted: int) -> list[_Field]:
         _Field((predicted, leading), "i1", np.int16, -128, 127),
         _Field((predicted, leading), "i1", np.int16, -128, 127),
         _Field((3, predicted), "u1", np.int32, 0, 31),
-        _Field((components,), "u1", np.int32, 0, len(LADDER) - 1),
-        _Field((CLASSES, FEATURES), "<i2", np.int32, -(2**15), 2**15 - 1),
-        _Field((CONTEXTS, 2, 2), "i1", np.int32, -31, 31),
+        _Field((bands,), "<u2", np.int32, 0, 1023),
+        _Field((components,), "i1", np.int32, -128, 127),
+        _Field((bands, FEATURES), "<i2", np.int32, -(2**15), 2**15 - 1),
+        _Field((CONTEXTS * 4,), "i1", np.int32, -31, 31),
         _Field((SET_SIZE,), "<u2", np.int32, MIN_PROBABILITY, 2**16 - MIN_PROBABILITY),
         _Field((SET_SIZE,), "u1", np.int32, 0, MAX_EXPERIENCE),
     ]
@@ -77,7 +79,7 @@ def _fields(components: int, leading: int, predicted: int) -> list[_Field]:
 def pack_tables(planes: Sequence[PlaneTables]) -> bytes:
     pieces = [_HEADER.pack(_MAGIC, VERSION, len(planes))]
     for tables in planes:
-        sizes = len(tables.scales), len(tables.input_shifts), len(tables.from_both)
+        sizes = len(tables.scale_offsets), len(tables.input_shifts), len(tables.from_both)
         pieces.append(_PLANE_HEADER.pack(*sizes))
         pieces += [
             array.astype(field.stored).tobytes() for array, field in zip(tables, _fields(*sizes), strict=True)
