@@ -27,7 +27,7 @@ _Item = TypeVar("_Item")
 
 # More coefficients than this add time and memory, and almost nothing to the fit.
 _MAX_COEFFICIENTS = 32_000_000
-# Each round codes this share of the frames, and refits the context model or leaves it for the rest to settle on.
+# Each round codes this share of the frames, and may refit the context model, on which the rest depends.
 _ROUNDS = ((0.1, True), (0.1, False), (0.1, False), (1.0, True), (0.2, False), (1.0, False))
 _MIN_TRIALS = 8
 # The tables must also serve steps beyond those that are given.
@@ -57,7 +57,7 @@ def _fit_plane(planes: Sequence[Plane], steps: list[int]) -> PlaneTables:
     components, rows, columns = planes[0].coefficients.shape
     shape = components, rows, columns
     sources = [to_blocks(plane, shape) for plane in planes]
-    tables = _first_tables(sources, shape, int(np.median(steps)))
+    tables = _first_tables(sources, shape)
     for share, refit_contexts in _ROUNDS:
         count = max(round(share * len(sources)), _MIN_TRIALS, len(steps))
         trials = [
@@ -74,23 +74,31 @@ def _fit_plane(planes: Sequence[Plane], steps: list[int]) -> PlaneTables:
     return tables
 
 
-def _first_tables(sources: Sequence[Blocks], shape: Shape, step_index: int) -> PlaneTables:
-    prediction = fit_prediction(sources, shape, step_index)
+def _first_tables(sources: Sequence[Blocks], shape: Shape) -> PlaneTables:
+    prediction = fit_prediction(sources, shape)
     return PlaneTables(
         *prediction,
         scale_weights=to_fixed_point(np.tile(DEFAULT_WEIGHTS, (len(prediction.band_scales), 1))),
-        point_offsets=np.zeros(4 * CONTEXTS, np.int32),
-        probabilities=_geometric_probabilities(),
+        point_offsets=_usual_offsets(),
+        probabilities=_usual_probabilities(),
         experience=np.zeros(SET_SIZE, np.int32),
     )
 
 
-def _geometric_probabilities() -> Integers:
-    """Levels as if they were geometric, with the mean that their context stands for."""
+def _usual_probabilities() -> Integers:
+    """Near where fits end up. Levels and probabilities follow each other slowly, so the start matters."""
     magnitudes = np.exp2((np.arange(CONTEXTS) - UNIT_CONTEXT) / 4)
-    levels = magnitudes[:, None] / np.array([2, 1.3])
-    stops = np.repeat(1 / (1 + levels / np.exp2(RAW_BITS)[:, None]), DECISIONS).reshape(*levels.shape, -1)
-    stops[..., 0] = 1 / (1 + levels)
+    odds_of_more = np.empty((CONTEXTS, 2, DECISIONS))
+    rising = (np.arange(DECISIONS) + 1) ** 0.8
+    odds_of_more[:] = (magnitudes / np.exp2(RAW_BITS))[:, None, None] ** 1.5 / rising / 3
+    odds_of_more[:, 0, 0] = np.minimum(0.85 * magnitudes**2.5, 1.2 * magnitudes)
+    odds_of_more[:, 1, 0] = 6 * magnitudes
     chances = np.full(SET_SIZE, 0.5)
-    chances[LEVEL_AT:END_AT] = stops.ravel()
-    return np.clip(2**16 * chances, MIN_PROBABILITY, 2**16 - MIN_PROBABILITY).astype(np.int32)
+    chances[LEVEL_AT:END_AT] = 1 / (1 + odds_of_more.ravel())
+    return np.array(np.clip(2**16 * chances, MIN_PROBABILITY, 2**16 - MIN_PROBABILITY), np.int32)
+
+
+def _usual_offsets() -> Integers:
+    """Where levels are rare, the encoder keeps only residuals that lie beyond their point."""
+    rarity = np.interp(np.arange(CONTEXTS) - UNIT_CONTEXT, [-6, 12], [1, 0])
+    return np.array(np.outer(rarity, [12, 18, 22, 22]).ravel(), np.int32)

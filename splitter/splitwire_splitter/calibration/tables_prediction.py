@@ -13,8 +13,8 @@ from splitwire_common.codecs.bitstream.tables import POSITIONS
 
 Floats = NDArray[np.float32]
 
-_LEADING = 96
-_PREDICTED = 192
+_LEADING = 128
+_PREDICTED = 160
 
 
 class Prediction(NamedTuple):
@@ -28,18 +28,16 @@ class Prediction(NamedTuple):
     scale_offsets: Integers
 
 
-def fit_prediction(sources: Sequence[Blocks], shape: Shape, step_index: int) -> Prediction:
+def fit_prediction(sources: Sequence[Blocks], shape: Shape) -> Prediction:
     components, rows, columns = shape
     values = np.stack([source.values for source in sources]).reshape(-1, rows, columns, components)
-    coarseness = np.stack([source.coarseness for source in sources]).reshape(-1, rows, columns)
     leading, predicted = min(_LEADING, components), min(_PREDICTED, components)
     positions = 3 * _border_classes(rows)[:, None] + _border_classes(columns)
     means = _fit_means(values, positions)
     centred = (values - means[positions]).astype(np.float32)
     spread = np.sqrt(np.mean(np.square(centred[..., :leading]), axis=(0, 1, 2)))
     input_shifts = np.log2(np.maximum(spread / 256, 1)).astype(np.int32)
-    steps = np.exp2((step_index + 4 * coarseness[..., None]) / 8).astype(np.float32)
-    inputs = np.round(centred[..., :leading] / steps) * steps / np.exp2(input_shifts).astype(np.float32)
+    inputs = centred[..., :leading] / np.exp2(input_shifts).astype(np.float32)
     targets = centred[..., :predicted]
     both = np.concatenate([inputs[:, 1:, :-1], inputs[:, :-1, 1:]], axis=-1)
     matrices = [
@@ -73,7 +71,7 @@ def _fit_means(values: Integers, positions: Integers) -> Integers:
 def _regress(inputs: Floats, targets: Floats) -> NDArray[np.float64]:
     inputs, targets = inputs.reshape(-1, inputs.shape[-1]), targets.reshape(-1, targets.shape[-1])
     gram = (inputs.T @ inputs).astype(np.float64)
-    ridge = np.diag(gram) * (2 * len(gram) / max(len(inputs), 1)) + 1
+    ridge = np.diag(gram) * (6 * len(gram) / max(len(inputs), 1)) + 1
     return np.linalg.solve(gram + np.diag(ridge), inputs.T @ targets).T
 
 

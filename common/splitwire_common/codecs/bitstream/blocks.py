@@ -1,7 +1,5 @@
 """The walk over a plane's blocks, which the encoder and the decoder share."""
 
-import numpy as np
-
 from splitwire_common.codecs.bitstream.constants import (
     COARSENESS_AT,
     INTRA,
@@ -16,7 +14,7 @@ from splitwire_common.codecs.bitstream.constants import (
 )
 from splitwire_common.codecs.bitstream.estimates import LAMBDA, choose_mode, measure
 from splitwire_common.codecs.bitstream.history import PlaneState
-from splitwire_common.codecs.bitstream.jit import kernel, routine
+from splitwire_common.codecs.bitstream.jit import int64, kernel, routine
 from splitwire_common.codecs.bitstream.levels import code_levels
 from splitwire_common.codecs.bitstream.plane import Blocks
 from splitwire_common.codecs.bitstream.prediction import (
@@ -35,6 +33,9 @@ from splitwire_common.codecs.bitstream.workspace import Trellis, Workspace
 
 # About what the mode and coarseness of a block cost, which skipping it saves.
 _HEADER_COST = 4 * ONE_BIT * LAMBDA
+# A block that promises no more than this is skipped without a search.
+_HOPELESS = 2 * _HEADER_COST
+_NEVER = 1 << 62
 _MAX_REST = 255
 
 
@@ -49,7 +50,7 @@ def _mode_index(modes: Integers, rest: Integers, block: int, columns: int) -> in
 def _guess_coarseness(coarseness: Integers, block: int, columns: int, predicted: bool) -> tuple[int, int]:
     """The likeliest value, and where its probabilities start."""
     if predicted:
-        return np.int64(coarseness[block]), SET_SIZE + COARSENESS_AT + 4 * coarseness[block] * MAX_COARSENESS
+        return int64(coarseness[block]), SET_SIZE + COARSENESS_AT + 4 * coarseness[block] * MAX_COARSENESS
     left, above, _, _ = neighbours(block, columns)
     total = coarseness[left] + coarseness[above]
     uneven = abs(coarseness[left] - coarseness[above]) > 1
@@ -77,16 +78,20 @@ def code_plane(
     for block in range(count):
         means = tables.means[position_class(block, count, columns)]
         values, background, features = state.values[block], state.background[block], work.features[block]
-        mode, coarseness = np.int64(INTRA), np.int64(source.coarseness[block])
+        mode, coarseness = int64(INTRA), int64(source.coarseness[block])
         if encoding:
             target, unit = source.values[block], UNITS[step_index + 4 * coarseness]
-            predict_in_space(tables, means, work.narrowed, block, columns, work.inputs, prediction)
+            skip_cost, hope = _NEVER, _NEVER
             if predicted:
-                mode = choose_mode(target, prediction, values, background, unit, trellis.trial)
-                predict_in_time(mode, values, background, prediction)
-            describe_surroundings(tables, work.activities, block, columns, unit, coarseness, features)
-            cost = search(tables, work, trellis, probabilities, int(mode != INTRA), target, block, unit)
-            if predicted and measure(target, values, unit, trellis.distances) <= cost + _HEADER_COST:
+                skip_cost, hope = measure(target, values, unit, trellis.distances)
+            if hope > _HOPELESS:
+                predict_in_space(tables, means, work.narrowed, block, columns, work.inputs, prediction)
+                if predicted:
+                    mode = choose_mode(target, prediction, values, background, unit, trellis.trial)
+                    predict_in_time(mode, values, background, prediction)
+                describe_surroundings(tables, work.activities, block, columns, unit, coarseness, features)
+                cost = search(tables, work, trellis, probabilities, int(mode != INTRA), target, block, unit)
+            if hope <= _HOPELESS or skip_cost <= cost + _HEADER_COST:
                 mode = SKIP
         if predicted:
             mode = code_mode(coder, probabilities, _mode_index(work.modes, state.rest, block, columns), mode)

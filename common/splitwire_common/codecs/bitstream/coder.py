@@ -40,7 +40,7 @@ class PlaneCoder:
     def encode(self, planes: Sequence[Plane], step_index: int, history: History | None = None) -> bytes:
         """A key frame, or one predicted from the history where that pays.
 
-        Raises TensorError for planes of the wrong shape, type or range, and then leaves the history as it was.
+        Raises TensorError for planes of the wrong shape, type or range, and leaves the history as it was.
         """
         step_index = _checked_step(step_index)
         sources = self._to_blocks(planes)
@@ -60,8 +60,8 @@ class PlaneCoder:
     def decode(self, payload: bytes, step_index: int, history: History | None = None) -> list[Plane]:
         """The reconstruction and the coarseness in force, as new arrays.
 
-        Raises TensorError for a damaged payload, and MissingReferenceError for a predicted frame that does not
-        follow the history's last. Either leaves the history as it was.
+        Raises TensorError for a damaged payload, and MissingReferenceError for a predicted frame that does
+        not follow the history's last. Either leaves the history as it was.
         """
         step_index = _checked_step(step_index)
         payload = bytes(payload)

@@ -1,7 +1,5 @@
 """The encoder's measures of error, and its cheap guesses at what coding would cost."""
 
-import numpy as np
-
 from splitwire_common.codecs.bitstream.constants import (
     MODES,
     POINT_BITS,
@@ -11,7 +9,7 @@ from splitwire_common.codecs.bitstream.constants import (
     Integers,
 )
 from splitwire_common.codecs.bitstream.intrinsics import bit_length
-from splitwire_common.codecs.bitstream.jit import inline, kernel, routine
+from splitwire_common.codecs.bitstream.jit import inline, int32, kernel, routine, uint32, unsigned
 from splitwire_common.codecs.bitstream.plane import Blocks
 from splitwire_common.codecs.bitstream.prediction import copy, predict_in_time
 
@@ -19,6 +17,8 @@ from splitwire_common.codecs.bitstream.prediction import copy, predict_in_time
 LAMBDA = 6
 # Any larger error is dearer than coding it, so its size no longer matters.
 MAX_ERROR = 2**15 - 1
+# A smaller squared error is seldom worth its bits.
+_BREAK_EVEN = 850 * LAMBDA
 
 
 @inline
@@ -30,21 +30,29 @@ def _reciprocal(unit: int) -> tuple[int, int]:
 
 @inline
 def _distance(target: int, prediction: int, factor: int, shift: int) -> int:
-    # The casts let the compiler use vector instructions of 32 bits.
-    size = np.uint32(abs(np.int32(target - prediction)))
-    return np.uint32((size * np.uint32(factor)) >> np.uint64(shift))
+    size = uint32(abs(int32(target - prediction)))
+    return uint32((size * uint32(factor)) >> unsigned(shift))
+
+
+@inline
+def error_and_hope(distance: int) -> tuple[int, int]:
+    """The cost of leaving a residual uncoded, and a generous guess at how much less coding it would cost."""
+    size = int32(min(distance, uint32(MAX_ERROR)))
+    error = int32(size * size)
+    return error, max(int32(error - _BREAK_EVEN), int32(0))
 
 
 @routine
-def measure(target: Integers, prediction: Integers, unit: int, distances: Integers) -> int:
-    """Fills in the residual's magnitudes, in 64ths of a unit. Returns the cost of leaving it all uncoded."""
+def measure(target: Integers, prediction: Integers, unit: int, distances: Integers) -> tuple[int, int]:
+    """Fills in the residual's magnitudes, in 64ths of a unit. Returns the sums of their `error_and_hope`."""
     factor, shift = _reciprocal(unit)
-    total = 0
+    errors = hopes = 0
     for component in range(len(target)):
         distance = distances[component] = _distance(target[component], prediction[component], factor, shift)
-        error = np.int32(min(distance, np.uint32(MAX_ERROR)))
-        total += np.int32(error * error)
-    return total
+        error, hope = error_and_hope(distance)
+        errors += error
+        hopes += hope
+    return errors, hopes
 
 
 @routine
@@ -54,8 +62,8 @@ def rough_cost(target: Integers, prediction: Integers, unit: int) -> int:
     total = 0
     for component in range(len(target)):
         distance = _distance(target[component], prediction[component], factor, shift)
-        size = np.int32(min(distance, np.uint32(MAX_ERROR)))
-        total += min(np.int32(size * size), np.int32(24 * size + 2500), np.int32(4 * size + 9000))
+        size = int32(min(distance, uint32(MAX_ERROR)))
+        total += min(int32(size * size), int32(24 * size + 2500), int32(4 * size + 9000))
     return total
 
 

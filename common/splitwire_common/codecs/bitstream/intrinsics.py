@@ -18,28 +18,29 @@ def _bit_length(_typing_context: Any, _value: Any) -> Any:
     return types.int64(types.int64), generate
 
 
-def _advance_paths(_typing_context: Any, costs: Any, _branches: Any) -> Any:
+def _advance_paths(_typing_context: Any, costs: Any, branches: Any) -> Any:
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         by_state = ir.VectorType(_INT32, STATES)
         data = context.make_array(costs)(context, builder, arguments[0]).data
         pointer = builder.bitcast(data, by_state.as_pointer())
         paths = builder.load(pointer, align=4)
-        branches = ir.VectorType(_INT32, 4)(None)
-        for index, branch in enumerate(builder.extract_value(arguments[1], index) for index in range(4)):
-            branches = builder.insert_element(branches, builder.trunc(branch, _INT32), _INT32(index))
+        steps = ir.VectorType(_INT32, 4)(None)
+        for index in range(4):
+            branch = builder.extract_value(arguments[1], index)
+            steps = builder.insert_element(steps, builder.trunc(branch, _INT32), _INT32(index))
 
         def gather(vector: Any, indices: Integers) -> Any:
             return builder.shuffle_vector(vector, vector, by_state(indices.tolist()))
 
         by_even, by_odd = (
-            builder.add(gather(paths, origins), gather(branches, 2 * (origins & 1) + parity))
+            builder.add(gather(paths, origins), gather(steps, 2 * (origins & 1) + parity))
             for parity, origins in enumerate(PREVIOUS_STATE.T)
         )
         odd_wins = builder.icmp_signed("<", by_odd, by_even)
         builder.store(builder.select(odd_wins, by_odd, by_even), pointer, align=4)
         return builder.bitcast(odd_wins, ir.IntType(STATES))
 
-    return types.int64(costs, types.UniTuple(types.int64, 4)), generate
+    return types.int64(costs, branches), generate
 
 
 if TYPE_CHECKING:

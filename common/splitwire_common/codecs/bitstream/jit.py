@@ -10,9 +10,14 @@ import numpy as np
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_compile: Any = numba.njit
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
-# An index of this type spares the test for negative indices.
+# Casts for compiled code, where all of these are plain integers. An unsigned index spares the test for a
+# negative one, and 32 bits let the compiler use wider vectors.
+int32 = cast(Callable[[int], int], np.int32)
+int64 = cast(Callable[[int], int], np.int64)
+uint32 = cast(Callable[[int], int], np.uint32)
 unsigned = cast(Callable[[int], int], np.uint64)
 
 _SOURCE_DIGEST = hashlib.sha256(
@@ -25,17 +30,17 @@ def kernel(function: _Function) -> _Function:
     # numba notices changes only to the kernel's own file, and would load stale code after an upgrade.
     function.__qualname__ += f"_{_SOURCE_DIGEST}"
     try:
-        return cast(_Function, numba.njit(function, nogil=True, cache=True, **_OPTIONS))
+        return cast(_Function, _compile(function, nogil=True, cache=True, **_OPTIONS))
     except RuntimeError:
         # Neither the install folder nor the user's cache can be written.
-        return cast(_Function, numba.njit(function, nogil=True, **_OPTIONS))
+        return cast(_Function, _compile(function, nogil=True, **_OPTIONS))
 
 
 def routine(function: _Function) -> _Function:
     """Called from compiled code only."""
-    return cast(_Function, numba.njit(function, no_cpython_wrapper=True, **_OPTIONS))
+    return cast(_Function, _compile(function, no_cpython_wrapper=True, **_OPTIONS))
 
 
 def inline(function: _Function) -> _Function:
     """A routine for inner loops."""
-    return cast(_Function, numba.njit(function, no_cpython_wrapper=True, forceinline=True, **_OPTIONS))
+    return cast(_Function, _compile(function, no_cpython_wrapper=True, forceinline=True, **_OPTIONS))

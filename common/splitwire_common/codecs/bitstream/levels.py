@@ -1,9 +1,7 @@
 """Codes one block's levels, and reconstructs its coefficients from them."""
 
-import numpy as np
-
 from splitwire_common.codecs.bitstream.constants import BAND, NEXT_STATE, POINT_BITS, UNIT_BITS, Integers
-from splitwire_common.codecs.bitstream.jit import inline, routine, unsigned
+from splitwire_common.codecs.bitstream.jit import inline, int64, routine, unsigned
 from splitwire_common.codecs.bitstream.prediction import clip_coefficient
 from splitwire_common.codecs.bitstream.range_coder import RangeCoder, code_bit, code_raw_bit
 from splitwire_common.codecs.bitstream.scales import context_of, estimate_band, follow, nothing_recent
@@ -45,7 +43,7 @@ def code_levels(
         for component in range(unsigned(band * BAND), unsigned(min((band + 1) * BAND, len(values)))):
             context, quantiser = context_of(estimate + tables.scale_offsets[component]), state & 1
             contexts[component] = 2 * context + quantiser
-            wanted, level = np.int64(levels[component]), 0
+            wanted, level = int64(levels[component]), 0
             if code_bit(coder, probabilities, level_index(context, quantiser), int(wanted != 0)):
                 level = min(code_magnitude(coder, probabilities, context, quantiser, abs(wanted)), max_level)
                 point = reconstruction_point(tables.point_offsets, context, quantiser, level)

@@ -15,7 +15,7 @@ from splitwire_common.codecs.bitstream.tables import PlaneTables
 from splitwire_common.codecs.bitstream.workspace import Workspace, make_trellis, make_workspace
 from splitwire_common.errors import TensorError
 
-# The decisions of one level at 11 bits each, with its escape and raw bits, fit this; so does a block's header.
+# Room for a level's decisions at 11 bits each, its escape and its raw bits, or for a block's header.
 _MAX_SYMBOL_BYTES = 32
 # Predicted blocks start from the statistics of stills, which they must be quick to leave.
 _BORROWED_EXPERIENCE = 16

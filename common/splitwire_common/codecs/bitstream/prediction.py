@@ -1,7 +1,5 @@
 """Predicts a block from the reconstructed blocks to its left and above it, and from earlier frames."""
 
-import numpy as np
-
 from splitwire_common.codecs.bitstream.constants import (
     BACKGROUND,
     HALF_PREVIOUS,
@@ -11,7 +9,7 @@ from splitwire_common.codecs.bitstream.constants import (
     PREVIOUS,
     Integers,
 )
-from splitwire_common.codecs.bitstream.jit import inline, routine
+from splitwire_common.codecs.bitstream.jit import inline, int32, int64, routine
 from splitwire_common.codecs.bitstream.tables import PlaneTables
 
 OUTPUT_BITS = 12
@@ -40,17 +38,17 @@ def copy(source: Integers, destination: Integers) -> None:
 def narrow(values: Integers, means: Integers, shifts: Integers, inputs: Integers) -> None:
     """A block's leading components in 16 bits, where products are several times cheaper."""
     for component in range(len(shifts)):
-        centred = np.int32(values[component] - means[component]) >> shifts[component]
+        centred = int32(values[component] - means[component]) >> shifts[component]
         inputs[component] = min(max(centred, -MAX_INPUT), MAX_INPUT)
 
 
 @routine
 def _add_product(matrix: Integers, shifts: Integers, inputs: Integers, prediction: Integers) -> None:
     for component in range(len(matrix)):
-        total = np.int32(0)
+        total = int32(0)
         for index in range(matrix.shape[1]):
-            total = np.int32(total + matrix[component, index] * inputs[index])
-        change = (np.int64(total) << shifts[component]) >> OUTPUT_BITS
+            total = int32(total + matrix[component, index] * inputs[index])
+        change = (int64(total) << shifts[component]) >> OUTPUT_BITS
         prediction[component] = clip_coefficient(prediction[component] + change)
 
 

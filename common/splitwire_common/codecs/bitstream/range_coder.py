@@ -51,7 +51,7 @@ def finish_encoding(coder: RangeCoder) -> bytes:
         code = -(-low >> spare_bits) << spare_bits
         if code < low + size:
             break
-    whole = (int.from_bytes(coder.data[:position].tobytes(), "big") << 48) + code
+    whole: int = (int.from_bytes(coder.data[:position].tobytes(), "big") << 48) + code
     return whole.to_bytes(position + _WINDOW_BYTES, "big").rstrip(b"\0")
 
 

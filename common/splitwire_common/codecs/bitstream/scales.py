@@ -6,8 +6,6 @@ different steps can be compared. The estimate is linear in the logarithms of sev
 
 from typing import NamedTuple
 
-import numpy as np
-
 from splitwire_common.codecs.bitstream.constants import (
     CONTEXTS,
     FEATURES,
@@ -17,7 +15,7 @@ from splitwire_common.codecs.bitstream.constants import (
     Integers,
 )
 from splitwire_common.codecs.bitstream.intrinsics import bit_length
-from splitwire_common.codecs.bitstream.jit import inline, routine
+from splitwire_common.codecs.bitstream.jit import inline, int64, routine
 from splitwire_common.codecs.bitstream.tables import PlaneTables
 
 
@@ -31,7 +29,7 @@ class Recent(NamedTuple):
 
 @inline
 def nothing_recent() -> Recent:
-    return Recent(np.int64(0), np.int64(0), np.int64(0))
+    return Recent(int64(0), int64(0), int64(0))
 
 
 @inline
@@ -73,7 +71,6 @@ def describe_surroundings(
     """Fills in each band's features, but for those that depend on the block's own levels."""
     left, above, above_left, above_right = neighbours(block, columns)
     bands = len(features)
-    # The block's own row is free until it is coded.
     near = activities[-1]
     total = 0
     for band in range(bands):

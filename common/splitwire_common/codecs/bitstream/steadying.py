@@ -15,7 +15,7 @@ def start_average(coarseness: Integers) -> Integers:
 def update_average(average: Integers, coarseness: Integers) -> Integers:
     """Follows a jump at once, and a change by one over a few frames."""
     change = start_average(coarseness) - average
-    return average + np.where(np.abs(change) >= 2 * _ONE, change, (change + 2) >> 2)
+    return np.where(np.abs(change) >= 2 * _ONE, average + change, average + ((change + 2) >> 2))
 
 
 def steady_coarseness(average: Integers, in_force: Integers) -> Integers:

@@ -1,7 +1,5 @@
 """How levels, coarseness and modes become binary decisions."""
 
-import numpy as np
-
 from splitwire_common.codecs.bitstream.constants import (
     DECISIONS,
     END_AT,
@@ -12,7 +10,7 @@ from splitwire_common.codecs.bitstream.constants import (
     RAW_BITS,
     Integers,
 )
-from splitwire_common.codecs.bitstream.jit import inline, routine, unsigned
+from splitwire_common.codecs.bitstream.jit import inline, int64, routine, unsigned
 from splitwire_common.codecs.bitstream.range_coder import RangeCoder, code_bit, code_raw_bit
 from splitwire_common.codecs.bitstream.scales import context_of
 
@@ -40,7 +38,7 @@ def _code_raw_bits(coder: RangeCoder, count: int, value: int) -> int:
 @routine
 def _code_escape(coder: RangeCoder, value: int) -> int:
     """Exponential Golomb, of bounded length."""
-    length = np.int64(0)
+    length = int64(0)
     while length < _MAX_ESCAPE_BITS and code_raw_bit(coder, int(value + 1 >= 2 << length)):
         length += 1
     return int((1 << length) - 1 + _code_raw_bits(coder, length, value + 1))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from splitwire_common.codecs.bitstream.constants import (
     BAND,
@@ -52,7 +53,7 @@ class PlaneTables(NamedTuple):
 class _Field(NamedTuple):
     shape: tuple[int, ...]
     stored: str
-    loaded: type[np.integer]
+    loaded: DTypeLike
     lowest: int
     highest: int
 

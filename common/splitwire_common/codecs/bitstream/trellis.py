@@ -1,7 +1,5 @@
 """The encoder's choice of levels: the path through the quantiser's states with the least error plus bits."""
 
-import numpy as np
-
 from splitwire_common.codecs.bitstream.constants import (
     BAND,
     CONTEXTS,
@@ -13,9 +11,9 @@ from splitwire_common.codecs.bitstream.constants import (
     STATES,
     Integers,
 )
-from splitwire_common.codecs.bitstream.estimates import LAMBDA, MAX_ERROR, measure
+from splitwire_common.codecs.bitstream.estimates import LAMBDA, MAX_ERROR, error_and_hope, measure
 from splitwire_common.codecs.bitstream.intrinsics import advance_paths
-from splitwire_common.codecs.bitstream.jit import inline, routine, unsigned
+from splitwire_common.codecs.bitstream.jit import inline, int32, int64, routine, unsigned
 from splitwire_common.codecs.bitstream.levels import reconstruction_point
 from splitwire_common.codecs.bitstream.range_coder import ONE_BIT, bit_cost
 from splitwire_common.codecs.bitstream.scales import context_of, estimate_band, follow, nothing_recent
@@ -25,8 +23,6 @@ from splitwire_common.codecs.bitstream.workspace import Trellis, Workspace
 
 _UNREACHABLE = 1 << 23
 _STATE_BITS = STATES.bit_length() - 1
-# A block is searched only up to its last residual of this size, in 64ths of a unit.
-_WORTH_A_BAND = 88
 # While the path is open, contexts assume that anything below this becomes zero.
 _LIKELY_ZERO = 48
 
@@ -71,9 +67,9 @@ def _best_levels(
 @routine
 def _take_cheapest(path_costs: Integers) -> tuple[int, int]:
     """The least cost and its state. The cost is taken off all paths, which keeps them within 32 bits."""
-    least = np.int32(2**31 - 1)
+    least = int32(2**31 - 1)
     for state in range(len(path_costs)):
-        least = min(least, np.int32(path_costs[state] << _STATE_BITS | state))
+        least = min(least, int32(path_costs[state] << _STATE_BITS | state))
     for state in range(len(path_costs)):
         path_costs[state] -= least >> _STATE_BITS
     return least >> _STATE_BITS, least & STATES - 1
@@ -93,10 +89,8 @@ def search(
     """Sets the block's levels and end, and returns their cost."""
     distances, paths = trellis.distances, trellis.path_costs
     costs, offsets = trellis.level_costs[kind], tables.point_offsets
-    uncoded = measure(target, work.prediction, unit, distances)
-    count = limit = len(target)
-    while limit and distances[unsigned(limit - 1)] < _WORTH_A_BAND:
-        limit -= 1
+    uncoded, hope = measure(target, work.prediction, unit, distances)
+    count = len(target)
     for state in range(STATES):
         paths[state] = _UNREACHABLE if state else 0
     best_cost, best_end, best_state = 1 << 62, 0, 0
@@ -111,19 +105,20 @@ def search(
         spent += cheapest
         if spent + uncoded + LAMBDA * stop < best_cost:
             best_cost, best_end, best_state = spent + uncoded + LAMBDA * stop, first, state
-        if first >= limit:
+        if first == count or spent + uncoded - hope >= best_cost or hope == 0:
             break
         if band == 0 or recent.last:
             spent += LAMBDA * go_on
         likely = 0
         for component in range(unsigned(first), unsigned(min(first + BAND, count))):
             context = context_of(estimate + tables.scale_offsets[component])
-            distance, candidates = np.int64(distances[component]), trellis.candidates[component]
+            distance, candidates = int64(distances[component]), trellis.candidates[component]
             even_0, odd_0 = _best_levels(costs, offsets, context, 0, distance, candidates)
             even_1, odd_1 = _best_levels(costs, offsets, context, 1, distance, candidates)
             trellis.parities[component] = advance_paths(paths, (even_0, odd_0, even_1, odd_1))
-            error = min(distance, MAX_ERROR)
-            uncoded -= error * error
+            error, gain = error_and_hope(distance)
+            uncoded -= error
+            hope -= gain
             likely += distance * (distance >= _LIKELY_ZERO)
         recent = follow(recent, (likely >> POINT_BITS) * unit)
     work.ends[block] = _trace_back(trellis, best_end, best_state, target, work.prediction, work.levels[block])
