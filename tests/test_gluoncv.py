@@ -18,10 +18,10 @@ from splitwire_common.files import MemoryStore
 from splitwire_common.runtimes.onnx_runtime import OnnxRuntime
 from splitwire_splitter.comparison import count_reproduced
 from splitwire_splitter.graph.halves import bottom_half, top_half
+from splitwire_splitter.nets import in_both_formats
 from splitwire_splitter.onnx_export import onnx_net
 from splitwire_splitter.parity import run_once
 from splitwire_splitter.prepare import ModelSource, prepare
-from splitwire_splitter.split import in_both_formats
 from tests.gluoncv_support import run_in_mxnet, seeded_gluoncv
 from tests.servers import server
 

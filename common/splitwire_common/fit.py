@@ -36,17 +36,14 @@ class Upload(Record):
 
     codec: str
     quality: int
+    chroma: Literal["420", "444"]
     wire_bytes: NonNegativeFloat
     agreement: Agreement
 
 
-class Fit(Record):
-    # By crossing tensor, in the order of the bitstream. The top net gives all others as they are.
-    tensors: dict[str, TransformedTensor] = Field(min_length=1)
-    # From the decoded coefficients and coarseness, under the top net's names, to those crossing tensors.
-    synthesis: Net
-    # The entropy coder's integer tables.
-    tables: Sha256
+class Findings(Record):
+    """What a calibration measured, and how it came about."""
+
     # Level 1, with the fewest bytes, comes first.
     levels: tuple[Level, ...] = Field(min_length=1)
     default_level: PositiveInt
@@ -54,6 +51,15 @@ class Fit(Record):
     sensitivity: Literal["gradients", "forward"]
     fitted_frames: NonNegativeInt
     held_out_frames: NonNegativeInt
+
+
+class Fit(Findings):
+    # By crossing tensor, in the order of the bitstream. The top net gives all others as they are.
+    tensors: dict[str, TransformedTensor] = Field(min_length=1)
+    # From the decoded coefficients and coarseness, under the top net's names, to those crossing tensors.
+    synthesis: Net
+    # The entropy coder's integer tables.
+    tables: Sha256
     # The codec's own multiply-adds, which the edge's share leaves out.
     edge_macs: NonNegativeInt
     cloud_macs: NonNegativeInt

@@ -9,7 +9,7 @@ from splitwire_common.errors import ModelError, SpecError, UsageError
 from splitwire_common.heads import Postprocessor
 from splitwire_common.presets import load_labels, load_preset, load_spec, preset_names
 from splitwire_common.spec import ModelSpec
-from splitwire_common.tensors import TensorSpec
+from splitwire_common.tensors import Tensors, TensorSpec
 from splitwire_splitter.graph.cuts import CutFinder
 from splitwire_splitter.graph.native import is_native
 from splitwire_splitter.graph.normalise import normalise
@@ -57,6 +57,12 @@ class PreparedModel:
     @property
     def outputs(self) -> list[TensorSpec]:
         return [spec_of(value) for value in self.model.graph.outputs]
+
+    def settled_spec(self, probe_outputs: Tensors) -> ModelSpec:
+        """With what the whole model's outputs tell about its head. Raises SpecError if they refute it."""
+        return (
+            Postprocessor(self.spec, self.outputs).check_probe(probe_outputs) if self.spec.head else self.spec
+        )
 
     def fitting_presets(self) -> list[str]:
         """The presets whose head accepts the model's outputs. No graph tells if their scaling is right."""

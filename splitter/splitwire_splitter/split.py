@@ -5,21 +5,20 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-import onnx_ir as ir
-
 from splitwire_common.bundle import is_bundle, write_bundle
 from splitwire_common.errors import InputSizeNeededError, ModelError, SpecError, UsageError
 from splitwire_common.files import MemoryStore
-from splitwire_common.heads import Postprocessor
 from splitwire_common.manifest import Manifest, Route, StoredCut
-from splitwire_common.net import MXNET, Net
 from splitwire_common.progress import Progress, no_progress
+from splitwire_splitter.calibration.check import check_fitted_route
+from splitwire_splitter.calibration.graphs import fitted_route
+from splitwire_splitter.calibration.result import Calibration, Calibrator
 from splitwire_splitter.graph.batching import free_batch_axis
-from splitwire_splitter.graph.cuts import Cut, choose_cut
+from splitwire_splitter.graph.cuts import Cut, allowed_cuts, fewest_values
 from splitwire_splitter.graph.features import feature_maps
 from splitwire_splitter.graph.halves import bottom_half, top_half
 from splitwire_splitter.graph.quantise import quantise_outputs
-from splitwire_splitter.mxnet_export import LoweringError, store_mxnet
+from splitwire_splitter.nets import in_both_formats
 from splitwire_splitter.onnx_export import onnx_net
 from splitwire_splitter.parity import check_route, checked_bottom, run_top, run_whole
 from splitwire_splitter.prepare import ModelSource, PreparedModel, prepare
@@ -35,7 +34,8 @@ def split_model(
     cut_names: Sequence[str],
     max_edge_share: float | None,
     progress: Progress = no_progress,
-) -> Manifest:
+    calibrate: Calibrator | None = None,
+) -> None:
     """Cuts at `cut_names`, or chooses the cut if there are none. Writes only if all checks pass."""
     if max_edge_share is not None and not 0 < max_edge_share <= 1:
         raise UsageError(f"the edge's share must be above 0 and up to 1, not {max_edge_share}")
@@ -43,16 +43,22 @@ def split_model(
     progress("Reading the model", 0, _STEPS)
     prepared = _prepare_with_spec(source)
     progress("Cutting", 1, _STEPS)
-    cut = prepared.cuts.at(cut_names) if cut_names else choose_cut(prepared.cuts.legal_cuts(), max_edge_share)
-    manifest, store = build_bundle(prepared, cut, Path(source.model).name, progress)
+    finder = prepared.cuts
+    cuts = [finder.at(cut_names)] if cut_names else allowed_cuts(finder.legal_cuts(), max_edge_share)
+    calibration = calibrate(prepared, cuts, progress) if calibrate else None
+    cut = calibration.cut if calibration else fewest_values(cuts)
+    manifest, store = build_bundle(prepared, cut, Path(source.model).name, progress, calibration)
     progress("Writing the bundle", 4, _STEPS)
     write_bundle(output, manifest, store)
     progress("Writing the bundle", _STEPS, _STEPS)
-    return manifest
 
 
 def build_bundle(
-    prepared: PreparedModel, cut: Cut, source_name: str, progress: Progress = no_progress
+    prepared: PreparedModel,
+    cut: Cut,
+    source_name: str,
+    progress: Progress = no_progress,
+    calibration: Calibration | None = None,
 ) -> tuple[Manifest, MemoryStore]:
     store = MemoryStore()
     plain_top, quantising_top = top_half(prepared.model, cut), top_half(prepared.model, cut)
@@ -62,41 +68,36 @@ def build_bundle(
         free_batch_axis(half)
     lossless = Route(name="lossless", cut=0, codec="lossless", top=in_both_formats(plain_top, store))
     int8 = Route(name="int8", cut=0, codec="int8", top=onnx_net(quantising_top, store), quantised=quantised)
+    fitted = [fitted_route(top_half(prepared.model, cut), calibration, store)] if calibration else []
+    routes = (*fitted, int8, lossless)
     bottom = in_both_formats(bottom_model, store)
-    whole, spec = store_whole(prepared, store), prepared.spec
+    whole = store_whole(prepared, store)
 
     progress("Running the whole model", 2, _STEPS)
-    expected = run_whole(whole, spec.input, store)
-    if spec.head:
-        spec = Postprocessor(spec, prepared.outputs).check_probe(expected)
+    expected = run_whole(whole, prepared.spec.input, store)
+    spec = prepared.settled_spec(expected)
     progress("Checking the halves against it", 3, _STEPS)
     crossing = run_top(lossless.top, spec.input, store)
     bottom = checked_bottom(bottom, crossing, expected, whole, store)
 
-    graphs = [
-        *(graph for net in (int8.top, lossless.top, bottom) for graph in net.graphs.values()),
-        *whole.graphs,
-    ]
+    nets = [*(net for route in routes for net in route.nets), bottom]
+    graphs = [*(graph for net in nets for graph in net.graphs.values()), *whole.graphs]
+    files = [*(f for graph in graphs for f in sorted(graph.files)), *(r.fit.tables for r in routes if r.fit)]
     manifest = Manifest(
         source=source_name.encode(errors="replace").decode(),
         spec=spec,
         total_macs=prepared.cuts.total_macs,
         cuts=(StoredCut(edge_macs=cut.edge_macs, bottom=bottom),),
-        routes=(int8, lossless),
+        routes=routes,
         whole=whole,
-        file_sizes={sha256: len(store.read(sha256)) for graph in graphs for sha256 in sorted(graph.files)},
+        file_sizes={sha256: len(store.read(sha256)) for sha256 in files},
     )
-    for route in manifest.routes:
-        check_route(manifest, route, crossing, store)
+    for route in routes:
+        if route.fit and calibration:
+            check_fitted_route(manifest, route, calibration, crossing, store)
+        else:
+            check_route(manifest, route, crossing, store)
     return manifest, store
-
-
-def in_both_formats(model: ir.Model, store: MemoryStore) -> Net:
-    net = onnx_net(model, store)
-    try:
-        return net.with_graph(MXNET, store_mxnet(model, store))
-    except LoweringError as error:
-        return net.without_graph(MXNET, str(error))
 
 
 def _prepare_with_spec(source: ModelSource) -> PreparedModel:

@@ -61,7 +61,12 @@ def describe_bundle(path: Path) -> dict[str, Any]:
         ],
         "routes": [
             route.model_dump(include={"name", "kind", "cut", "codec"})
-            | {"download_bytes": sum(manifest.file_sizes[f] for f in route.top.graphs["onnx"].files)}
+            | {"download_bytes": sum(manifest.file_sizes[f] for f in route.edge_files)}
+            | (
+                route.fit.model_dump(mode="json", exclude={"tensors", "synthesis", "tables"})
+                if route.fit
+                else {}
+            )
             for route in manifest.routes
         ],
     }
@@ -94,7 +99,31 @@ def print_bundle(report: dict[str, Any]) -> None:
     rows += [
         ("route", f"{r['name']}: the edge downloads {r['download_bytes']:,} bytes") for r in report["routes"]
     ]
+    fitted = [route for route in report["routes"] if route["codec"] == "fitted"]
+    for route in fitted:
+        shares = (route[side] / (report["total_macs"] or 1) for side in ("edge_macs", "cloud_macs"))
+        rows.append(
+            (
+                "fitted codec",
+                "adds {:.1%} of those multiply-adds on the edge, {:.1%} in the cloud".format(*shares),
+            )
+        )
     print_table(rows, "<<")
+    for route in fitted:
+        _print_levels(route)
+
+
+def _print_levels(route: dict[str, Any]) -> None:
+    print(f"\nFitted on {route['fitted_frames']} frames, and measured on {route['held_out_frames']} others:")
+    ways = [
+        (f"level {number}{' (default)' if number == route['default_level'] else ''}", level)
+        for number, level in enumerate(route["levels"], 1)
+    ]
+    ways += [
+        (f"{upload['codec']} upload, quality {upload['quality']}", upload) for upload in route["uploads"]
+    ]
+    rows = [(name, f"{way['wire_bytes']:,.0f}", f"{way['agreement']:.1f}") for name, way in ways]
+    print_table([("", "bytes a frame", "agreement"), *rows], "<>>", indent="  ")
 
 
 def _describe_model(args: argparse.Namespace) -> dict[str, Any]:

@@ -22,7 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="TENSOR[,TENSOR...]",
-        help="the last tensors of the top net (default: the cut with the fewest crossing values)",
+        help="the last tensors of the top net (default: where the fewest values or fitted bytes cross)",
+    )
+    parser.add_argument(
+        "--calibrate",
+        type=Path,
+        metavar="DIR|VIDEO",
+        help="fit the codec `fitted` on these unlabelled frames, at least 100 of them; takes minutes",
     )
     parser.add_argument(
         "-o", "--output", type=Path, required=True, metavar="BUNDLE", help="its stem becomes the model's name"
@@ -41,6 +47,7 @@ def run(args: argparse.Namespace) -> int:
             input_size=args.input_size,
             cut=args.cut,
             max_edge_share=args.max_edge_share,
+            calibrate=args.calibrate,
             progress=progress,
         )
     print_bundle(describe_bundle(path))

@@ -10,6 +10,7 @@ from splitwire_common.tensors import Array
 # TensorRT 8.6, the oldest that we target, reads nothing newer.
 OPSET = 17
 IR_VERSION = 8
+_AXES_BECAME_INPUT = 18
 
 
 def tensor_value(name: str, dtype: str, shape: tuple[int | str, ...]) -> ir.Value:
@@ -56,3 +57,9 @@ class GraphBuilder:
         output = ir.Value(name=self.unique_name(name or op_type.lower()))
         self.graph.append(ir.node(op_type, inputs, attributes, outputs=[output], name=output.name))
         return output
+
+    def reduce(self, op_type: str, value: ir.Value, axes: list[int]) -> ir.Value:
+        """ReduceMin, ReduceMax or ReduceMean, which keep their axes, in the form of the graph's opset."""
+        if self.graph.opset_imports[""] >= _AXES_BECAME_INPUT:
+            return self.op(op_type, value, self.constant(axes, "int64"))
+        return self.op(op_type, value, axes=axes)

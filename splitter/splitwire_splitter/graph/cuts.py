@@ -166,11 +166,19 @@ class CutFinder:
 
 
 def choose_cut(cuts: Sequence[Cut], max_edge_share: float | None) -> Cut:
-    """The fewest crossing values within the share.
+    return fewest_values(allowed_cuts(cuts, max_edge_share))
 
-    Among equals the deepest wins: it compresses better and leaves the server less to do. Without a
-    share, the default gives way if even the earliest cut exceeds it.
-    """
+
+def fewest_values(cuts: Sequence[Cut]) -> Cut:
+    """Among equals the deepest wins: it compresses better and leaves the server less to do."""
+    return min(
+        cuts,
+        key=lambda c: (c.value_count, len(c.crossing), -c.edge_macs, -c.top_nodes.bit_count()),
+    )
+
+
+def allowed_cuts(cuts: Sequence[Cut], max_edge_share: float | None) -> list[Cut]:
+    """Never empty. Without a share, the default gives way if even the earliest cut exceeds it."""
     # A top net without multiply-adds would only rearrange the picture.
     useful = [cut for cut in cuts if cut.edge_macs] or cuts
     if not useful:
@@ -187,9 +195,7 @@ def choose_cut(cuts: Sequence[Cut], max_edge_share: float | None) -> Cut:
             f"no cut leaves the edge at most {max_edge_share:.1%} of the multiply-adds; "
             f"the earliest leaves it {min(cut.edge_share for cut in useful):.1%}. Raise --max-edge-share."
         )
-    return min(
-        allowed, key=lambda c: (c.value_count, len(c.crossing), -c.edge_macs, -c.top_nodes.bit_count())
-    )
+    return allowed
 
 
 def _can_cross(value: ir.Value) -> bool:

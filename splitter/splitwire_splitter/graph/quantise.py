@@ -14,7 +14,6 @@ from splitwire_splitter.graph.values import name_of, spec_of, static_shape
 _MIN_VALUES_PER_CHANNEL = 4
 # Keeps a constant channel from dividing by zero.
 _MIN_STEP = 1e-30
-_AXES_BECAME_INPUT = 18
 
 
 def quantise_outputs(top: ir.Model, names: Collection[str]) -> dict[str, Quantisation]:
@@ -78,17 +77,12 @@ def _quantise(builder: GraphBuilder, value: ir.Value, axis: int) -> tuple[ir.Val
     # Frames of a batch keep their own ranges.
     axes = [index for index in range(len(shape)) if index != axis and (index > 0 or shape[0] > 1)]
 
-    def reduce(op_type: str) -> ir.Value:
-        if builder.graph.opset_imports[""] >= _AXES_BECAME_INPUT:
-            return builder.op(op_type, value, builder.constant(axes, "int64"))
-        return builder.op(op_type, value, axes=axes)
-
     def number(constant: float) -> ir.Value:
         return builder.constant(constant, "float32")
 
     if value.dtype != ir.DataType.FLOAT:
         value = builder.op("Cast", value, to=ir.DataType.FLOAT)
-    lowest, highest, mean = reduce("ReduceMin"), reduce("ReduceMax"), reduce("ReduceMean")
+    lowest, highest, mean = (builder.reduce(f"Reduce{kind}", value, axes) for kind in ("Min", "Max", "Mean"))
     step = builder.op("Div", builder.op("Sub", highest, lowest), number(HIGHEST_CODE))
     step = builder.op("Max", step, number(_MIN_STEP))
     scaled = builder.op("Div", builder.op("Sub", value, lowest), step)

@@ -1,0 +1,46 @@
+"""Proves that a fitted route's graphs do what was measured in NumPy."""
+
+import numpy as np
+
+from splitwire_common.codecs import FITTED_PART, Codec
+from splitwire_common.codecs.bitstream import PlaneCoder
+from splitwire_common.errors import ModelError
+from splitwire_common.files import FileStore
+from splitwire_common.manifest import Manifest, Route
+from splitwire_common.runtimes.onnx_runtime import OnnxRuntime
+from splitwire_common.tensors import Tensors
+from splitwire_splitter.calibration.lossy import planes_of, restored
+from splitwire_splitter.calibration.result import Calibration
+from splitwire_splitter.comparison import OTHER_KERNELS, difference
+from splitwire_splitter.parity import probe_pixels, run_once
+
+# Of the largest coefficient. It allows for a top net that computes in half precision.
+_COEFFICIENT_TOLERANCE = 0.01
+
+
+def check_fitted_route(
+    manifest: Manifest, route: Route, calibration: Calibration, crossing: Tensors, store: FileStore
+) -> None:
+    """Raises ModelError. `crossing` are the plain top net's outputs for the probe."""
+    assert route.fit is not None
+    fit, codec = route.fit, Codec(manifest, route, store)
+    outputs = run_once(
+        OnnxRuntime, route.top, store, {route.top.inputs[0].name: probe_pixels(manifest.spec.input)}
+    )
+    planes = planes_of(calibration.codecs, crossing)
+    for (name, names), plane in zip(fit.tensors.items(), planes, strict=True):
+        allowed = 1 + _COEFFICIENT_TOLERANCE * np.abs(plane.coefficients).max()
+        if (
+            np.abs(outputs[names.coefficients][0] - plane.coefficients).max() > allowed
+            or np.abs(outputs[names.coarseness][0, 0] - plane.coarseness).max() > 1
+        ):
+            raise ModelError(f"the top net's transform of {name!r} is not the one that was fitted")
+    # The probe is no photo, and may lie beyond the codec's range.
+    parts = codec.encode(outputs | {names.peak: np.zeros((1, 1)) for names in fit.tensors.values()})
+    coder = PlaneCoder(calibration.tables, [plane.coefficients.shape for plane in planes])
+    decoded = coder.decode(parts[FITTED_PART], fit.levels[fit.default_level - 1].step_index)
+    expected = {**crossing, **restored(calibration.codecs, decoded)}
+    if problem := difference(
+        expected, codec.decode(parts), OTHER_KERNELS, route.top.selected_outputs, by_line=False
+    ):
+        raise ModelError(f"route {route.name!r} does not deliver the crossing tensors: {problem}")

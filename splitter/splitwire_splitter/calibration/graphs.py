@@ -1,0 +1,138 @@
+"""Writes a calibration into nets: its analysis ends the top net, and its synthesis is a net of its own."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from splitwire_common.codecs.bitstream import MAX_COARSENESS, MAX_COEFFICIENT
+from splitwire_common.files import MemoryStore
+from splitwire_common.fit import Fit, TransformedTensor
+from splitwire_common.manifest import Route
+from splitwire_splitter.calibration.layout import Layout
+from splitwire_splitter.calibration.lossy import TensorCodec
+from splitwire_splitter.calibration.result import Calibration
+from splitwire_splitter.graph.batching import free_batch_axis
+from splitwire_splitter.graph.builder import GraphBuilder, new_model, tensor_value
+from splitwire_splitter.graph.folding import infer_node
+from splitwire_splitter.graph.macs import count_macs
+from splitwire_splitter.graph.values import name_of, spec_of
+from splitwire_splitter.onnx_export import onnx_net
+
+
+def fitted_route(top: ir.Model, calibration: Calibration, store: MemoryStore) -> Route:
+    """`top` is the plain top net, which this changes."""
+    builder, first_new = GraphBuilder(top.graph), len(top.graph)
+    codecs = {codec.name: codec for codec in calibration.codecs}
+    crossing = {name_of(value): value for value in top.graph.outputs}
+    ends = {name: _analyse(builder, crossing[name], codec) for name, codec in codecs.items()}
+    top.graph.outputs[:] = [output for name, value in crossing.items() for output in ends.get(name, [value])]
+    edge_macs = _settle(top, first_new)
+    synthesis = _synthesis(calibration.codecs, [values[0] for values in ends.values()])
+    cloud_macs = _settle(synthesis, 0)
+    for model in (top, synthesis):
+        free_batch_axis(model)
+    fit = Fit(
+        tensors={
+            name: TransformedTensor(coefficients=name_of(a), coarseness=name_of(b), peak=name_of(c))
+            for name, (a, b, c) in ends.items()
+        },
+        synthesis=onnx_net(synthesis, store),
+        tables=store.add(calibration.tables),
+        edge_macs=edge_macs,
+        cloud_macs=cloud_macs,
+        **dict(calibration.findings),
+    )
+    return Route(name="fitted", cut=0, codec="fitted", top=onnx_net(top, store), fit=fit)
+
+
+def _settle(model: ir.Model, first_new: int) -> int:
+    """Gives the new nodes their shapes, and counts their multiply-adds."""
+    nodes = list(model.graph)[first_new:]
+    for node in nodes:
+        infer_node(model, node)
+    return sum(map(count_macs, nodes))
+
+
+def _analyse(builder: GraphBuilder, value: ir.Value, codec: TensorCodec) -> list[ir.Value]:
+    """The coefficients, the coarseness and the peak."""
+    transform, layout = codec.transform, codec.transform.layout
+    centred = builder.op("Sub", _to_map(builder, value, layout), builder.constant(transform.mean[None]))
+    if any(layout.padding):
+        centred = builder.op("Pad", centred, builder.constant([0] * 6 + [*layout.padding], "int64"))
+    values = centred
+    for stage in transform.stages:
+        weights = stage.analysis.reshape(len(stage.analysis), -1, stage.side, stage.side)
+        values = builder.op("Conv", values, builder.constant(weights), strides=[stage.side] * 2)
+    estimate = centred
+    for index, layer in enumerate(codec.importance):
+        estimate = builder.op(
+            "Conv",
+            builder.op("Relu", estimate) if index else estimate,
+            builder.constant(layer.weights),
+            builder.constant(layer.bias),
+            strides=[layer.stride] * 2,
+            pads=[layer.padding] * 4,
+        )
+    return [
+        _to_integers(builder, values, -MAX_COEFFICIENT, MAX_COEFFICIENT, f"{codec.name}.coefficients"),
+        _to_integers(builder, estimate, 0, MAX_COARSENESS, f"{codec.name}.coarseness"),
+        _peak(builder, values, f"{codec.name}.peak"),
+    ]
+
+
+def _to_map(builder: GraphBuilder, value: ir.Value, layout: Layout) -> ir.Value:
+    if layout.tensor.dtype != "float32":
+        value = builder.op("Cast", value, to=ir.DataType.FLOAT)
+    if list(layout.order) != sorted(layout.order):
+        value = builder.op("Transpose", value, perm=list(layout.order))
+    if layout.ordered_shape != (1, *layout.map_shape):
+        value = builder.op("Reshape", value, builder.constant([1, *layout.map_shape], "int64"))
+    return value
+
+
+def _to_integers(builder: GraphBuilder, value: ir.Value, lowest: int, highest: int, name: str) -> ir.Value:
+    """In 32 bits, since TensorRT has no integers of 16."""
+    clipped = builder.op("Clip", value, *(builder.constant(end, "float32") for end in (lowest, highest)))
+    return builder.op("Cast", builder.op("Round", clipped), to=ir.DataType.INT32, name=name)
+
+
+def _peak(builder: GraphBuilder, values: ir.Value, name: str) -> ir.Value:
+    """A maximum can pass over NaN and a mean cannot, so the mean is added, times zero."""
+    sizes = builder.op("Flatten", builder.op("Abs", values))
+    poison = builder.op("Mul", builder.reduce("ReduceMean", sizes, [1]), builder.constant(0, "float32"))
+    return builder.op("Add", builder.reduce("ReduceMax", sizes, [1]), poison, name=name)
+
+
+def _synthesis(codecs: Sequence[TensorCodec], coefficients: Sequence[ir.Value]) -> ir.Model:
+    inputs = [tensor_value(name_of(value), "int32", spec_of(value).static_shape) for value in coefficients]
+    model = new_model(inputs, "synthesis")
+    builder = GraphBuilder(model.graph)
+    # Taken first, so that no inner value gets a crossing tensor's name.
+    names = [builder.unique_name(codec.name) for codec in codecs]
+    for name, codec, integers in zip(names, codecs, inputs, strict=True):
+        transform, layout = codec.transform, codec.transform.layout
+        values = builder.op("Cast", integers, to=ir.DataType.FLOAT)
+        for stage in reversed(transform.stages):
+            weights = stage.synthesis.reshape(len(stage.synthesis), -1, stage.side, stage.side)
+            bias = builder.constant(transform.mean.ravel()) if stage is transform.stages[0] else None
+            values = builder.op(
+                "ConvTranspose", values, builder.constant(weights), bias, strides=[stage.side] * 2
+            )
+        values = _from_map(builder, values, layout)
+        values.name = name
+        model.graph.outputs.append(values)
+    return model
+
+
+def _from_map(builder: GraphBuilder, value: ir.Value, layout: Layout) -> ir.Value:
+    if any(layout.padding):
+        bounds = ([0, 0], layout.map_shape[1:], [2, 3])
+        value = builder.op("Slice", value, *(builder.constant(each, "int64") for each in bounds))
+    if layout.ordered_shape != (1, *layout.map_shape):
+        value = builder.op("Reshape", value, builder.constant(layout.ordered_shape, "int64"))
+    if list(layout.order) != sorted(layout.order):
+        value = builder.op("Transpose", value, perm=np.argsort(layout.order).tolist())
+    if layout.tensor.dtype != "float32":
+        value = builder.op("Cast", value, to=ir.DataType.from_numpy(np.dtype(layout.tensor.dtype)))
+    return value

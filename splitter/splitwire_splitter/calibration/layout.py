@@ -1,0 +1,75 @@
+"""Sees a crossing tensor of any rank and order as a map: channels x rows x columns."""
+
+import math
+
+import numpy as np
+from pydantic import NonNegativeInt
+
+from splitwire_common.schema import Record
+from splitwire_common.tensors import Array, TensorSpec
+
+# The side of a block in the input's pixels. Larger ones would not follow objects, smaller ones would miss
+# what neighbouring cells share.
+_BLOCK_PIXELS = 32
+_LARGEST_BLOCK, _FEWEST_BLOCKS_A_SIDE = 8, 4
+
+
+class Layout(Record):
+    tensor: TensorSpec
+    # The tensor's axes: first those that merge into channels, then rows and columns.
+    order: tuple[NonNegativeInt, ...]
+    map_shape: tuple[int, int, int]
+    # In cells of the map, on each side.
+    block: int
+
+    @classmethod
+    def of(cls, tensor: TensorSpec, channel_axis: int, input_size: tuple[int, int]) -> "Layout":
+        shape = tensor.static_shape
+        spatial = [axis for axis, size in enumerate(shape) if size > 1 and axis != channel_axis][-2:]
+        others = [axis for axis in range(len(shape)) if axis not in spatial]
+        rows, columns = [1, 1, *(shape[axis] for axis in spatial)][-2:]
+        stride = math.sqrt(math.prod(input_size) / (rows * columns))
+        block = min(2 ** max(0, round(math.log2(_BLOCK_PIXELS / stride))), _LARGEST_BLOCK)
+        while block > 1 and block * _FEWEST_BLOCKS_A_SIDE > min(rows, columns):
+            block //= 2
+        channels = math.prod(shape[axis] for axis in others)
+        return cls(tensor=tensor, order=(*others, *spatial), map_shape=(channels, rows, columns), block=block)
+
+    @property
+    def ordered_shape(self) -> tuple[int, ...]:
+        return tuple(self.tensor.static_shape[axis] for axis in self.order)
+
+    @property
+    def padding(self) -> tuple[int, int]:
+        """The rows and columns that fill the last blocks."""
+        return -self.map_shape[1] % self.block, -self.map_shape[2] % self.block
+
+    def to_map(self, array: Array) -> Array:
+        return array.transpose(self.order).reshape(self.map_shape).astype(np.float32, copy=False)
+
+    def from_map(self, values: Array) -> Array:
+        ordered = values.reshape(self.ordered_shape).transpose(np.argsort(self.order))
+        return np.ascontiguousarray(ordered, self.tensor.dtype)
+
+    def padded(self, values: Array) -> Array:
+        rows, columns = self.padding
+        return np.pad(values, ((0, 0), (0, rows), (0, columns))) if rows or columns else values
+
+
+def fold(values: Array, side: int) -> Array:
+    """From a map to one with a cell for each block, in the order of a convolution's weights."""
+    channels, rows, columns = values.shape
+    blocks = values.reshape(channels, rows // side, side, columns // side, side).transpose(0, 2, 4, 1, 3)
+    return blocks.reshape(-1, rows // side, columns // side)
+
+
+def unfold(values: Array, side: int) -> Array:
+    _, rows, columns = values.shape
+    cells = values.reshape(-1, side, side, rows, columns).transpose(0, 3, 1, 4, 2)
+    return cells.reshape(-1, rows * side, columns * side)
+
+
+def mix(matrix: Array, values: Array) -> Array:
+    """Multiplies each cell of a map by the matrix."""
+    mixed: Array = matrix @ values.reshape(len(values), -1)
+    return mixed.reshape(-1, *values.shape[1:])

@@ -1,0 +1,95 @@
+"""Calibrations that ship with splitwire. They are made anew when this layout changes: it has no version."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from splitwire_common.files import atomic_write, sha256_of
+from splitwire_common.fit import Findings
+from splitwire_common.progress import Progress
+from splitwire_common.schema import Record
+from splitwire_splitter.calibration.layout import Layout
+from splitwire_splitter.calibration.lossy import TensorCodec
+from splitwire_splitter.calibration.result import Calibration
+from splitwire_splitter.calibration.small_net import Layer
+from splitwire_splitter.calibration.transform import Stage, Transform
+from splitwire_splitter.graph.cuts import Cut
+from splitwire_splitter.graph.values import constant_of
+from splitwire_splitter.prepare import PreparedModel
+
+logger = logging.getLogger(__name__)
+
+DETR_CALIBRATION = Path(__file__).with_name("detr-resnet-50.npz")
+
+
+class _TensorHeader(Record):
+    layout: Layout
+    stage_sides: tuple[int, ...]
+    layer_strides: tuple[int, ...]
+
+
+class _Header(Record):
+    # Of the weights that it was fitted to.
+    model_digest: str
+    cut_names: tuple[str, ...]
+    tensors: tuple[_TensorHeader, ...]
+    findings: Findings
+
+
+def save_calibration(calibration: Calibration, prepared: PreparedModel, path: Path) -> None:
+    arrays, tensors = [], []
+    for codec in calibration.codecs:
+        stages, layers = codec.transform.stages, codec.importance
+        arrays.append(codec.transform.mean)
+        arrays += [matrix for stage in stages for matrix in (stage.analysis, stage.synthesis)]
+        arrays += [array for layer in layers for array in (layer.weights, layer.bias)]
+        tensors.append(
+            _TensorHeader(
+                layout=codec.transform.layout,
+                stage_sides=tuple(stage.side for stage in stages),
+                layer_strides=tuple(layer.stride for layer in layers),
+            )
+        )
+    header = _Header(
+        model_digest=_digest(prepared),
+        cut_names=calibration.cut.names,
+        tensors=tuple(tensors),
+        findings=calibration.findings,
+    )
+    blobs = [
+        np.frombuffer(blob, np.uint8) for blob in (header.model_dump_json().encode(), calibration.tables)
+    ]
+    with atomic_write(path) as file:
+        np.savez_compressed(file, *blobs, *arrays)
+
+
+def load_calibration(
+    path: Path, prepared: PreparedModel, cuts: Sequence[Cut], progress: Progress
+) -> Calibration | None:
+    """With the path bound, a Calibrator. It warns if the file was fitted to something else."""
+    with np.load(path, allow_pickle=False) as archive:
+        arrays = iter([archive[f"arr_{index}"] for index in range(len(archive.files))])
+    header, tables = _Header.model_validate_json(next(arrays).tobytes()), next(arrays).tobytes()
+    cut = next((cut for cut in cuts if cut.names == header.cut_names), None)
+    if cut is None or header.model_digest != _digest(prepared):
+        logger.warning(
+            "the codec in %s was fitted to other weights or another cut, so it is left out", path.name
+        )
+        return None
+    codecs = []
+    for tensor in header.tensors:
+        mean = next(arrays)
+        stages = tuple(Stage(side, next(arrays), next(arrays)) for side in tensor.stage_sides)
+        layers = tuple(Layer(next(arrays), next(arrays), stride) for stride in tensor.layer_strides)
+        codecs.append(TensorCodec(Transform(tensor.layout, mean, stages), layers))
+    return Calibration(cut, tuple(codecs), tables, header.findings)
+
+
+def _digest(prepared: PreparedModel) -> str:
+    """Of the weights as imported, in any order. Tables that an importer computes can differ between machines
+    in their last bits, so only the large majority counts: the tensors of convolutions."""
+    arrays = (constant_of(value) for value in prepared.original.graph.initializers.values())
+    hashes = sorted(sha256_of(array.tobytes()) for array in arrays if array is not None and array.ndim == 4)
+    return sha256_of("".join(hashes).encode())

@@ -1,0 +1,196 @@
+"""Reverse-mode differentiation of NumPy code, as much of it as heads use.
+
+Heads are plain NumPy, users' own included, so no framework's autograd reaches through them.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from splitwire_common.tensors import Array
+
+# An operand, and the way from a result's gradient to that operand's.
+_Link: TypeAlias = tuple["Traced", Callable[[Array], Array]]
+
+_JOINS = (np.concatenate, np.stack, np.hstack, np.vstack, np.column_stack)
+_MOVES = (
+    np.broadcast_to, np.expand_dims, np.moveaxis, np.ravel, np.repeat, np.reshape, np.squeeze, np.swapaxes,
+    np.take, np.take_along_axis, np.transpose,
+)  # fmt: skip
+_MOVING_METHODS = (
+    "copy",
+    "flatten",
+    "ravel",
+    "repeat",
+    "reshape",
+    "squeeze",
+    "swapaxes",
+    "take",
+    "transpose",
+)
+_PLAIN_ATTRIBUTES = ("argmax", "argmin", "argsort", "dtype", "ndim", "shape", "size")
+_RELATIVE_STEP = 1e-6
+_serial = itertools.count()
+
+
+class _Step(NamedTuple):
+    """How a value came about. Assigning into an array gives it a new step, and leaves the old one."""
+
+    serial: int
+    links: list[tuple["_Step", Callable[[Array], Array]]]
+
+
+class Traced(np.lib.mixins.NDArrayOperatorsMixin):
+    """Stands in for a float array. What it cannot follow raises TypeError or AttributeError."""
+
+    def __init__(self, value: Array, links: Iterable[_Link] = ()) -> None:
+        self.value = np.asarray(value)
+        self.step = _Step(next(_serial), [(operand.step, backward) for operand, backward in links])
+
+    def __len__(self) -> int:
+        return len(self.value)
+
+    def __array__(self, *arguments: Any, **options: Any) -> Array:
+        raise TypeError("it converts its input to a plain array")
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _MOVING_METHODS:
+            return lambda *args, **options: _move([self], lambda a: getattr(a[0], name)(*args, **options))
+        if name in _PLAIN_ATTRIBUTES:
+            return getattr(self.value, name)
+        if name == "T":
+            return self.transpose()
+        raise AttributeError(f"it uses the array attribute {name!r}")
+
+    def __getitem__(self, key: Any) -> "Traced":
+        return _move([self], lambda arrays: arrays[0][key])
+
+    def __setitem__(self, key: Any, other: Any) -> None:
+        def assign(arrays: Sequence[Array]) -> Array:
+            changed = arrays[0].copy()
+            changed[key] = arrays[1]
+            return changed
+
+        changed = _move([self, other], assign)
+        self.value, self.step = changed.value, changed.step
+
+    def astype(self, dtype: Any, copy: bool = True) -> "Traced | Array":
+        converted: Array = self.value.astype(dtype)
+        return Traced(converted, [(self, lambda g: g)]) if converted.dtype.kind == "f" else converted
+
+    def sum(self, axis: int | None = None, keepdims: bool = False) -> "Traced":
+        return self._reduce(self.value.sum(axis, keepdims=True), lambda: 1.0, axis, keepdims)
+
+    def max(self, axis: int | None = None, keepdims: bool = False) -> "Traced":
+        value = self.value
+        largest = value.max(axis, keepdims=True)
+
+        def shares() -> Array:
+            is_largest = value == largest
+            share: Array = is_largest / is_largest.sum(axis, keepdims=True)
+            return share
+
+        return self._reduce(largest, shares, axis, keepdims)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        # An operator such as *= gets a new object, which Python binds to the same name.
+        options.pop("out", None)
+        if method != "__call__" or options or (ufunc.signature and ufunc is not np.matmul):
+            raise TypeError(f"it uses {ufunc.__name__} in an unusual way")
+        values = [untraced(operand) for operand in operands]
+        if ufunc is np.matmul:
+            return _product(*operands)
+        result = ufunc(*values)
+        if result.dtype.kind != "f":
+            return result
+        links = [(o, _elementwise(ufunc, values, i)) for i, o in enumerate(operands) if isinstance(o, Traced)]
+        return Traced(result, links)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        first, *rest = args
+        if function in _JOINS:
+            options = {key: value for key, value in options.items() if key != "dtype"}
+            return _move(first, lambda arrays: function(arrays, *rest, **options))
+        if function in _MOVES:
+            return _move([first], lambda arrays: function(arrays[0], *rest, **options))
+        if function is np.where:
+            return _move(rest, lambda arrays: np.where(first, *arrays))
+        if function is np.clip:
+            return np.minimum(np.maximum(first, rest[0]), rest[1])
+        if function in (np.sum, np.max, np.argmax, np.argsort):
+            return getattr(first, function.__name__.replace("amax", "max"))(*rest, **options)
+        raise TypeError(f"it uses numpy.{function.__name__}")
+
+    def _reduce(self, kept: Array, shares: Callable[[], Any], axis: int | None, keepdims: bool) -> "Traced":
+        shape = self.value.shape
+        return Traced(
+            kept if keepdims else kept.squeeze(axis),
+            [(self, lambda g: np.broadcast_to(g.reshape(kept.shape) * shares(), shape))],
+        )
+
+
+def gradients(weighted: Iterable[tuple[Any, Array]], sources: Sequence[Traced]) -> list[Array]:
+    """Of the sum of all results times their weights, for each source."""
+    steps: dict[int, _Step] = {}
+    sums: dict[int, Array] = {}
+
+    def add(step: _Step, gradient: Array) -> None:
+        steps[step.serial] = step
+        sums[step.serial] = gradient + sums.get(step.serial, 0)
+
+    for result, weights in weighted:
+        if isinstance(result, Traced):
+            add(result.step, weights)
+    while steps:
+        # A result is younger than its operands.
+        step = steps.pop(max(steps))
+        for operand, backward in step.links:
+            add(operand, backward(sums[step.serial]))
+    return [sums.get(source.step.serial, np.zeros(source.shape)) for source in sources]
+
+
+def untraced(operand: Any) -> Any:
+    return operand.value if isinstance(operand, Traced) else operand
+
+
+def _move(operands: Sequence[Any], rearrange: Callable[[Sequence[Array]], Array]) -> Traced:
+    """Rearranging the positions of the values in the same way tells where each one came from."""
+    values = [np.asarray(untraced(operand)) for operand in operands]
+
+    def link(index: int) -> _Link:
+        def backward(gradient: Array) -> Array:
+            own = values[index]
+            numbered = np.arange(1, own.size + 1).reshape(own.shape)
+            origins = rearrange(
+                [numbered if i == index else np.zeros(v.shape, int) for i, v in enumerate(values)]
+            )
+            return np.bincount(origins.ravel(), gradient.ravel(), own.size + 1)[1:].reshape(own.shape)
+
+        return operands[index], backward
+
+    return Traced(rearrange(values), [link(i) for i, o in enumerate(operands) if isinstance(o, Traced)])
+
+
+def _elementwise(ufunc: np.ufunc, values: Sequence[Any], index: int) -> Callable[[Array], Array]:
+    """A central difference in double precision serves every function alike."""
+
+    def backward(gradient: Array) -> Array:
+        own = np.asarray(values[index], np.float64)
+        step = _RELATIVE_STEP * (np.abs(own) + 1e-3)
+        others = [np.asarray(value, np.float64) for value in values]
+        above, below = (ufunc(*others[:index], own + d, *others[index + 1 :]) for d in (step, -step))
+        full = gradient * (above - below) / (2 * step)
+        full = full.sum(tuple(range(full.ndim - own.ndim)))
+        summed: Array = full.sum(tuple(a for a, size in enumerate(own.shape) if size == 1), keepdims=True)
+        return summed
+
+    return backward
+
+
+def _product(left: Any, right: Any) -> Traced:
+    if not isinstance(left, Traced) or isinstance(right, Traced) or np.ndim(right) > 2:
+        raise TypeError("it multiplies by a matrix that is not a constant")
+    value, matrix = left.value, np.reshape(right, (len(right), -1))
+    return Traced(value @ right, [(left, lambda g: g.reshape(*value.shape[:-1], matrix.shape[1]) @ matrix.T)])
