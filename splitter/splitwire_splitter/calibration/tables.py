@@ -41,6 +41,8 @@ def fit_tables(frames: Sequence[Sequence[Plane]], step_indices: Sequence[int]) -
     """
     if not len(frames) or not len(step_indices):
         raise ValueError("fitting tables needs at least one frame and one step index")
+    if min(step_indices) < 0 or max(step_indices) > MAX_STEP_INDEX:
+        raise ValueError(f"the step indices are {list(step_indices)}; expected 0 to {MAX_STEP_INDEX}")
     beyond = [max(min(step_indices) - _STEP_MARGIN, 0), min(max(step_indices) + _STEP_MARGIN, MAX_STEP_INDEX)]
     steps = [int(step) for step in (*step_indices, *step_indices, *beyond)]
     size = sum(plane.coefficients.size for plane in frames[0])

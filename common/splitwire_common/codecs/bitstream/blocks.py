@@ -2,10 +2,13 @@
 
 from splitwire_common.codecs.bitstream.constants import (
     COARSENESS_AT,
+    CORRECTION_AT,
     INTRA,
     MAX_COARSENESS,
+    MAX_SYMBOL,
     MODE_AT,
     MODES,
+    NO_CORRECTION,
     SET_SIZE,
     SETTLED,
     SKIP,
@@ -26,7 +29,7 @@ from splitwire_common.codecs.bitstream.prediction import (
 )
 from splitwire_common.codecs.bitstream.range_coder import DECODING, ONE_BIT, RangeCoder
 from splitwire_common.codecs.bitstream.scales import describe_surroundings, neighbours
-from splitwire_common.codecs.bitstream.syntax import code_coarseness, code_mode
+from splitwire_common.codecs.bitstream.syntax import code_mode, code_symbol
 from splitwire_common.codecs.bitstream.tables import PlaneTables
 from splitwire_common.codecs.bitstream.trellis import price_levels, search
 from splitwire_common.codecs.bitstream.workspace import Trellis, Workspace
@@ -40,10 +43,9 @@ _MAX_REST = 255
 
 
 @routine
-def _mode_index(modes: Integers, rest: Integers, block: int, columns: int) -> int:
+def _changed_neighbours(modes: Integers, block: int, columns: int) -> int:
     left, above, _, _ = neighbours(block, columns)
-    changed = int(modes[left] != SKIP) + int(modes[above] != SKIP)
-    return MODE_AT + (2 * changed + int(rest[block] > 0)) * MODES
+    return int(modes[left] != SKIP) + int(modes[above] != SKIP)
 
 
 @routine
@@ -81,7 +83,7 @@ def code_plane(
         mode, coarseness = int64(INTRA), int64(source.coarseness[block])
         if encoding:
             target, unit = source.values[block], UNITS[step_index + 4 * coarseness]
-            skip_cost, hope = _NEVER, _NEVER
+            cost = skip_cost = hope = _NEVER
             if predicted:
                 skip_cost, hope = measure(target, values, unit, trellis.distances)
             if hope > _HOPELESS:
@@ -93,17 +95,22 @@ def code_plane(
                 cost = search(tables, work, trellis, probabilities, int(mode != INTRA), target, block, unit)
             if hope <= _HOPELESS or skip_cost <= cost + _HEADER_COST:
                 mode = SKIP
+        changed = _changed_neighbours(work.modes, block, columns)
         if predicted:
-            mode = code_mode(coder, probabilities, _mode_index(work.modes, state.rest, block, columns), mode)
+            first = MODE_AT + (2 * changed + int(state.rest[block] > 0)) * MODES
+            mode = code_mode(coder, probabilities, first, mode)
         work.modes[block] = mode
         if mode == SKIP:
             state.rest[block] = min(state.rest[block] + 1, _MAX_REST)
         else:
             guess, first = _guess_coarseness(state.coarseness, block, columns, predicted)
-            state.coarseness[block] = coarseness = code_coarseness(
-                coder, probabilities, first, guess, coarseness
-            )
+            state.coarseness[block] = coarseness = code_symbol(coder, probabilities, first, guess, coarseness)
             unit = UNITS[step_index + 4 * coarseness]
+            if mode != INTRA:
+                first, wanted = CORRECTION_AT + changed * MAX_SYMBOL, int64(work.corrections[block])
+                work.corrections[block] = code_symbol(
+                    coder, probabilities, first, int64(NO_CORRECTION), wanted
+                )
             if not encoding:
                 predict_in_space(tables, means, work.narrowed, block, columns, work.inputs, prediction)
                 predict_in_time(mode, values, background, prediction)

@@ -11,6 +11,8 @@ VERSION = 1
 
 MAX_COEFFICIENT = 2**24
 MAX_COARSENESS = 15
+# Coarseness and corrections are both sent as symbols up to this.
+MAX_SYMBOL = MAX_COARSENESS
 
 # A block may end before any band of this many components.
 BAND = 16
@@ -44,6 +46,10 @@ PREVIOUS_STATE = np.argsort(NEXT_STATE, axis=0).astype(np.uint8, order="C")
 OCTAVE = 16
 FEATURES = 13
 WEIGHT_BITS = 12
+# Stills say little about the size of a change, so such a block corrects its first band's estimate. The
+# correction is sent as a number from 0 to 15, in steps of this size.
+CORRECTION_STEP = 16
+NO_CORRECTION = 9
 # Expected magnitudes fall into contexts, four to an octave. UNIT_CONTEXT starts at one unit.
 CONTEXTS = 64
 UNIT_CONTEXT = 32
@@ -60,7 +66,8 @@ END_AT = LEVEL_AT + CONTEXTS * 2 * DECISIONS
 COARSENESS_AT = END_AT + CONTEXTS // 2 * END_BANDS
 SET_SIZE = COARSENESS_AT + (2 * MAX_COARSENESS + 1) * 2 * MAX_COARSENESS
 MODE_AT = 2 * SET_SIZE
-PROBABILITIES = MODE_AT + 3 * 2 * MODES * MODES
+CORRECTION_AT = MODE_AT + 3 * 2 * MODES
+PROBABILITIES = CORRECTION_AT + 3 * MAX_SYMBOL
 
 # Probabilities are in 65536ths. They stay this far from certainty, which bounds the cost of a surprise.
 MIN_PROBABILITY = 32

@@ -13,7 +13,8 @@ from splitwire_common.codecs.bitstream.jit import inline, int32, kernel, routine
 from splitwire_common.codecs.bitstream.plane import Blocks
 from splitwire_common.codecs.bitstream.prediction import copy, predict_in_time
 
-# What a 256th of a bit is worth in squared error, which is measured in 64ths of a unit.
+# What a 256th of a bit is worth in squared error, which is measured in 64ths of a unit. Less keeps more small
+# residuals. Decoders do not depend on it.
 LAMBDA = 6
 # Any larger error is dearer than coding it, so its size no longer matters.
 MAX_ERROR = 2**15 - 1
@@ -63,7 +64,7 @@ def rough_cost(target: Integers, prediction: Integers, unit: int) -> int:
     for component in range(len(target)):
         distance = _distance(target[component], prediction[component], factor, shift)
         size = int32(min(distance, uint32(MAX_ERROR)))
-        total += min(int32(size * size), int32(24 * size + 2500), int32(4 * size + 9000))
+        total += min(int32(size * size), int32(48 * size + 1000), int32(12 * size + 9000))
     return total
 
 

@@ -4,7 +4,13 @@ from splitwire_common.codecs.bitstream.constants import BAND, NEXT_STATE, POINT_
 from splitwire_common.codecs.bitstream.jit import inline, int64, routine, unsigned
 from splitwire_common.codecs.bitstream.prediction import clip_coefficient
 from splitwire_common.codecs.bitstream.range_coder import RangeCoder, code_bit, code_raw_bit
-from splitwire_common.codecs.bitstream.scales import context_of, estimate_band, follow, nothing_recent
+from splitwire_common.codecs.bitstream.scales import (
+    context_of,
+    correction_of,
+    estimate_band,
+    follow,
+    nothing_recent,
+)
 from splitwire_common.codecs.bitstream.syntax import code_magnitude, end_index, level_index
 from splitwire_common.codecs.bitstream.tables import PlaneTables
 from splitwire_common.codecs.bitstream.workspace import Workspace
@@ -36,6 +42,7 @@ def code_levels(
     recent, state = nothing_recent(), 0
     for band in range(len(tables.band_scales)):
         estimate = estimate_band(tables.scale_weights[band], work.features[block, band], recent, unit)
+        estimate += correction_of(work.corrections[block], band)
         may_end = band == 0 or recent.last > 0
         if may_end and code_bit(coder, probabilities, end_index(band, estimate), int(band == end)):
             break

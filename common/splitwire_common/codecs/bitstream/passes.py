@@ -11,7 +11,7 @@ from splitwire_common.codecs.bitstream.estimates import prediction_gain
 from splitwire_common.codecs.bitstream.history import PlaneState
 from splitwire_common.codecs.bitstream.plane import Blocks, Shape
 from splitwire_common.codecs.bitstream.range_coder import RangeCoder
-from splitwire_common.codecs.bitstream.tables import PlaneTables
+from splitwire_common.codecs.bitstream.tables import POSITIONS, PlaneTables
 from splitwire_common.codecs.bitstream.workspace import Workspace, make_trellis, make_workspace
 from splitwire_common.errors import TensorError
 
@@ -19,6 +19,8 @@ from splitwire_common.errors import TensorError
 _MAX_SYMBOL_BYTES = 32
 # Predicted blocks start from the statistics of stills, which they must be quick to leave.
 _BORROWED_EXPERIENCE = 16
+_EVEN_ODDS = 2**15 << 8
+_INTERIOR = POSITIONS // 2
 
 
 class PlanePass:
@@ -29,7 +31,7 @@ class PlanePass:
         self._components, rows, self._columns = shape
         self._blocks = rows * self._columns
         self.max_bytes = _MAX_SYMBOL_BYTES * self._blocks * (self._components + 1)
-        self._probabilities = np.full(PROBABILITIES, 1 << 23, np.int32)
+        self._probabilities = np.full(PROBABILITIES, _EVEN_ODDS, np.int32)
         self._probabilities[:MODE_AT] = np.tile(tables.probabilities << 8, 2) | np.concatenate(
             [tables.experience, np.minimum(tables.experience, _BORROWED_EXPERIENCE)]
         )
@@ -37,6 +39,7 @@ class PlanePass:
     def run(
         self, coder: RangeCoder, source: Blocks | None, step_index: int, previous: PlaneState | None
     ) -> tuple[PlaneState, Workspace]:
+        """Leaves `previous` as it is. A decoder has no source, and a key frame no previous state."""
         state = self._blank_state() if previous is None else PlaneState(*(array.copy() for array in previous))
         work = make_workspace(self._tables, self._blocks)
         code_plane(
@@ -53,7 +56,7 @@ class PlanePass:
         return (state._replace(background=state.values) if previous is None else state), work
 
     def prediction_gain(self, source: Blocks, previous: Integers, step_index: int) -> int:
-        return prediction_gain(source, previous, self._tables.means[4], self._columns, step_index)
+        return prediction_gain(source, previous, self._tables.means[_INTERIOR], self._columns, step_index)
 
     def _blank_state(self) -> PlaneState:
         values = np.empty((self._blocks, self._components), np.int32)

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from splitwire_common.codecs.bitstream.constants import (
     CONTEXTS,
+    CORRECTION_STEP,
     FEATURES,
+    NO_CORRECTION,
     OCTAVE,
     UNIT_CONTEXT,
     WEIGHT_BITS,
@@ -110,3 +112,8 @@ def estimate_band(weights: Integers, features: Integers, recent: Recent, unit: i
 @inline
 def context_of(estimate: int) -> int:
     return min(max((estimate >> 2) + UNIT_CONTEXT, 0), CONTEXTS - 1)
+
+
+@inline
+def correction_of(symbol: int, band: int) -> int:
+    return CORRECTION_STEP * (symbol - NO_CORRECTION) if band == 0 else 0

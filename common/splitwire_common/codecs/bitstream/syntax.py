@@ -5,7 +5,7 @@ from splitwire_common.codecs.bitstream.constants import (
     END_AT,
     END_BANDS,
     LEVEL_AT,
-    MAX_COARSENESS,
+    MAX_SYMBOL,
     MODES,
     RAW_BITS,
     Integers,
@@ -64,9 +64,9 @@ def code_magnitude(
 
 
 @routine
-def code_coarseness(coder: RangeCoder, probabilities: Integers, first: int, guess: int, value: int) -> int:
+def code_symbol(coder: RangeCoder, probabilities: Integers, first: int, guess: int, value: int) -> int:
     """Asks whether the value is above a threshold, which walks away from the guess until the answer turns."""
-    lowest, highest = 0, MAX_COARSENESS
+    lowest, highest = 0, MAX_SYMBOL
     while lowest < highest:
         threshold = min(max(guess, lowest), highest - 1)
         if code_bit(coder, probabilities, first + threshold, int(value > threshold)):

@@ -3,7 +3,10 @@
 from splitwire_common.codecs.bitstream.constants import (
     BAND,
     CONTEXTS,
+    CORRECTION_STEP,
     DECISIONS,
+    MAX_SYMBOL,
+    NO_CORRECTION,
     POINT_BITS,
     PREVIOUS_STATE,
     RAW_BITS,
@@ -16,7 +19,14 @@ from splitwire_common.codecs.bitstream.intrinsics import advance_paths
 from splitwire_common.codecs.bitstream.jit import inline, int32, int64, routine, unsigned
 from splitwire_common.codecs.bitstream.levels import reconstruction_point
 from splitwire_common.codecs.bitstream.range_coder import ONE_BIT, bit_cost
-from splitwire_common.codecs.bitstream.scales import context_of, estimate_band, follow, nothing_recent
+from splitwire_common.codecs.bitstream.scales import (
+    context_of,
+    correction_of,
+    estimate_band,
+    follow,
+    logarithm,
+    nothing_recent,
+)
 from splitwire_common.codecs.bitstream.syntax import end_index, level_index
 from splitwire_common.codecs.bitstream.tables import PlaneTables
 from splitwire_common.codecs.bitstream.workspace import Trellis, Workspace
@@ -76,6 +86,16 @@ def _take_cheapest(path_costs: Integers) -> tuple[int, int]:
 
 
 @routine
+def _choose_correction(tables: PlaneTables, features: Integers, distances: Integers, unit: int) -> int:
+    total = 0
+    for distance in distances:
+        total += distance
+    actual = logarithm(max(total // len(distances), 16)) - logarithm(int64(1 << POINT_BITS))
+    error = actual - estimate_band(tables.scale_weights[0], features, nothing_recent(), unit)
+    return min(max(NO_CORRECTION + (error + CORRECTION_STEP // 2) // CORRECTION_STEP, 0), MAX_SYMBOL)
+
+
+@routine
 def search(
     tables: PlaneTables,
     work: Workspace,
@@ -91,6 +111,8 @@ def search(
     costs, offsets = trellis.level_costs[kind], tables.point_offsets
     uncoded, hope = measure(target, work.prediction, unit, distances)
     count = len(target)
+    if kind:
+        work.corrections[block] = _choose_correction(tables, work.features[block, 0], distances[:BAND], unit)
     for state in range(STATES):
         paths[state] = _UNREACHABLE if state else 0
     best_cost, best_end, best_state = 1 << 62, 0, 0
@@ -100,6 +122,7 @@ def search(
         estimate = go_on = stop = 0
         if first < count:
             estimate = estimate_band(tables.scale_weights[band], work.features[block, band], recent, unit)
+            estimate += correction_of(work.corrections[block], band)
             go_on, stop = bit_cost(probabilities, kind * SET_SIZE + end_index(band, estimate))
         cheapest, state = _take_cheapest(paths)
         spent += cheapest

@@ -4,7 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from splitwire_common.codecs.bitstream.constants import CONTEXTS, DECISIONS, FEATURES, STATES, Integers
+from splitwire_common.codecs.bitstream.constants import (
+    CONTEXTS,
+    DECISIONS,
+    FEATURES,
+    NO_CORRECTION,
+    STATES,
+    Integers,
+)
 from splitwire_common.codecs.bitstream.tables import PlaneTables
 
 
@@ -17,6 +24,7 @@ class Workspace(NamedTuple):
     contexts: Integers
     ends: Integers
     modes: Integers
+    corrections: Integers
     # For the current block.
     prediction: Integers
     inputs: Integers
@@ -46,6 +54,7 @@ def make_workspace(tables: PlaneTables, blocks: int) -> Workspace:
         contexts=np.empty((blocks, components), np.uint8),
         ends=np.zeros(blocks, np.int32),
         modes=np.zeros(blocks, np.int32),
+        corrections=np.full(blocks, NO_CORRECTION, np.int32),
         prediction=np.empty(components, np.int32),
         inputs=np.empty(2 * leading, np.int16),
     )
