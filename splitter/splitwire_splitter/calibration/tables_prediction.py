@@ -13,7 +13,7 @@ from splitwire_common.codecs.bitstream.tables import POSITIONS
 
 Floats = NDArray[np.float32]
 
-# How many components the matrices read and predict. More save under one per cent, and cost time in each frame.
+# How many components the matrices read and predict. More save under one per cent, and slow each frame.
 _LEADING = 128
 _PREDICTED = 160
 # The inputs' standard deviation is at least this after their shift, and below twice this.
