@@ -229,11 +229,15 @@ def test_splitting_twice_gives_the_same_file(save):
         ("t = Reshape(a, flat)", 1),
         ("r = Reshape(a, flat)  t = Transpose <perm = [0, 2, 1]> (r)", 2),
         ("t = MatMul(a, w2)", 3),
+        ("r = Reshape(a, pairs)  s = Transpose <perm = [0, 2, 1, 3, 4]> (r)  t = Reshape(s, maps)", 1),
+        ("r = Transpose <perm = [0, 2, 3, 1]> (a)  t = Reshape(r, rows)", 2),
     ],
 )
 def test_the_channel_axis_follows_the_layout(nodes, axis, tmp_path):
     text = f"{HEADER} {{ a = Conv(x, w1)  {nodes}  y = Neg(t) }}"
-    path = save_model(tmp_path / "m.onnx", text, w1=FIRST, w2=(8, 5), flat=np.array([1, 4, 64]))
+    shapes = {"flat": [1, 4, 64], "pairs": [1, 2, 2, 8, 8], "maps": [1, 4, 8, 8], "rows": [1, 64, 4]}
+    shapes = {name: np.array(shape) for name, shape in shapes.items()}
+    path = save_model(tmp_path / "m.onnx", text, w1=FIRST, w2=(8, 5), **shapes)
     assert channel_axis(prepare(ModelSource(str(path))).model.graph.node(-1).inputs[0]) == axis
 
 

@@ -1,5 +1,7 @@
 """Ends a top net in the int8 codec's arithmetic, so that only small integers leave the accelerator."""
 
+import itertools
+import math
 from collections.abc import Collection
 
 import onnx_ir as ir
@@ -14,6 +16,7 @@ from splitwire_splitter.graph.values import name_of, spec_of, static_shape
 _MIN_VALUES_PER_CHANNEL = 4
 # Keeps a constant channel from dividing by zero.
 _MIN_STEP = 1e-30
+_CONVOLUTIONS, _PRODUCTS = ("Conv", "ConvTranspose"), ("MatMul", "Gemm")
 
 
 def quantise_outputs(top: ir.Model, names: Collection[str]) -> dict[str, Quantisation]:
@@ -45,31 +48,35 @@ def quantise_outputs(top: ir.Model, names: Collection[str]) -> dict[str, Quantis
 
 def channel_axis(value: ir.Value) -> int:
     """Follows the tensor back to the convolution or matrix product that gave it its channels."""
-    rank = len(static_shape(value) or ())
-    axes = list(range(rank))  # For each axis of the tensor at hand, the axis of `value` that it becomes.
-    while (node := value.producer()) is not None and axes:
-        if node.op_type in ("Conv", "ConvTranspose"):
-            return axes[1]
-        if node.op_type in ("MatMul", "Gemm"):
-            return axes[-1]
+    chain = [value]
+    while (node := chain[-1].producer()) is not None and node.op_type not in (*_CONVOLUTIONS, *_PRODUCTS):
         source = next((v for v in node.inputs if v is not None and v.const_value is None), None)
-        if source is None:
+        before, after = static_shape(source), static_shape(chain[-1])
+        if source is None or not before or not after:
             break
-        before, after = static_shape(source) or (), static_shape(value) or ()
-        if node.op_type == "Transpose":
-            order = list(node.attributes.get_ints("perm") or reversed(range(len(axes))))
-            axes = [axes[order.index(axis)] for axis in range(len(axes))]
-        elif node.op_type == "Reshape" or len(before) != len(after):
-            if len(before) < 3 or len(after) < 3:
-                break
-            # A reshape that keeps the size next to the batch, or the last one, keeps that axis.
-            if before[1] == after[1] and before[-1] != after[-1]:
-                return axes[1]
-            if before[-1] == after[-1] and before[1] != after[1]:
-                return axes[-1]
+        if len(before) != len(after) and math.prod(before) != math.prod(after):
             break
-        value = source
-    return 1 if rank >= 4 else rank - 1
+        chain.append(source)
+    made_by = node.op_type if node else None
+    if made_by not in (*_CONVOLUTIONS, *_PRODUCTS):
+        rank = len(static_shape(value) or ())
+        return 1 if rank >= 4 else rank - 1
+    axis = 1 if made_by in _CONVOLUTIONS else len(static_shape(chain[-1]) or ()) - 1
+    for source, result in itertools.pairwise(reversed(chain)):
+        axis = _carried_axis(axis, source, result)
+    return axis
+
+
+def _carried_axis(axis: int, source: ir.Value, result: ir.Value) -> int:
+    node, before, after = result.producer(), static_shape(source) or (), static_shape(result) or ()
+    assert node is not None
+    if node.op_type == "Transpose":
+        return list(node.attributes.get_ints("perm") or reversed(range(len(before)))).index(axis)
+    if node.op_type != "Reshape" and len(before) == len(after):
+        return axis
+    # The axis along which the step from one channel to the next now goes.
+    stride = math.prod(before[axis + 1 :])
+    return next((a for a in reversed(range(len(after))) if math.prod(after[a:]) > stride), len(after) - 1)
 
 
 def _quantise(builder: GraphBuilder, value: ir.Value, axis: int) -> tuple[ir.Value, ir.Value]:
