@@ -1,5 +1,6 @@
 """`splitwire.split`."""
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -21,11 +22,13 @@ def split(
     input_size: int | tuple[int, int] | None = None,
     cut: str | Sequence[str] = (),
     max_edge_share: float | None = None,
+    calibrate: StrPath | None = None,
     progress: Callable[[str, int, int], None] | None = None,
 ) -> Path:
     """Cuts a model in two, checks the halves against the whole, and writes the bundle. Returns its path.
 
     The arguments are those of `splitwire split`; `input_size` is one side, or width and height.
+    `calibrate` is a folder of unlabelled images, or a video, to fit the codec `fitted` on.
     `progress` is called with the task, its finished steps and its total. Needs the `splitter` extra.
 
     Raises ModelError, CutError, SpecError, BundleError or UsageError, and then writes nothing.
@@ -35,7 +38,12 @@ def split(
 
     source = ModelSource(os.fspath(model), _path(weights), preset, _path(spec), _path(labels), input_size)
     names = [cut] if isinstance(cut, str) else cut
-    split_model(source, Path(output), names, max_edge_share, progress or no_progress)
+    calibrator = None
+    if calibrate is not None:
+        from splitwire_splitter.calibration.calibrate import calibrate_on
+
+        calibrator = functools.partial(calibrate_on, Path(calibrate))
+    split_model(source, Path(output), names, max_edge_share, progress or no_progress, calibrator)
     return Path(output)
 
 
