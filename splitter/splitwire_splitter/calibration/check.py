@@ -3,12 +3,12 @@
 import numpy as np
 
 from splitwire_common.codecs import FITTED_PART, Codec
-from splitwire_common.codecs.bitstream import PlaneCoder
 from splitwire_common.errors import ModelError
 from splitwire_common.files import FileStore
 from splitwire_common.manifest import Manifest, Route
 from splitwire_common.runtimes.onnx_runtime import OnnxRuntime
 from splitwire_common.tensors import Tensors
+from splitwire_splitter.calibration.draft import coder_for
 from splitwire_splitter.calibration.lossy import planes_of, restored
 from splitwire_splitter.calibration.result import Calibration
 from splitwire_splitter.comparison import OTHER_KERNELS, difference
@@ -37,7 +37,7 @@ def check_fitted_route(
             raise ModelError(f"the top net's transform of {name!r} is not the one that was fitted")
     # The probe is no photo, and may lie beyond the codec's range.
     parts = codec.encode(outputs | {names.peak: np.zeros((1, 1)) for names in fit.tensors.values()})
-    coder = PlaneCoder(calibration.tables, [plane.coefficients.shape for plane in planes])
+    coder = coder_for(calibration.tables, planes)
     decoded = coder.decode(parts[FITTED_PART], fit.levels[fit.default_level - 1].step_index)
     expected = {**crossing, **restored(calibration.codecs, decoded)}
     if problem := difference(

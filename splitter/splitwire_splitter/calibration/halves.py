@@ -49,6 +49,8 @@ class Halves(contextlib.ExitStack):
     def __init__(self, model: ir.Model, cut: Cut, spec: ModelSpec, progress: Progress) -> None:
         super().__init__()
         self.cut, self.spec, self.layouts = cut, spec, layouts_of(model, cut, spec)
+        fitted = {layout.tensor.name for layout in self.layouts}
+        self.unfitted = [tensor for tensor in cut.crossing if tensor.name not in fitted]
         self.store = MemoryStore()
         self.bottom_net = in_both_formats(bottom_half(model, cut), self.store)
         self.postprocess = Postprocessor(spec, self.bottom_net.outputs)
@@ -75,5 +77,5 @@ class Halves(contextlib.ExitStack):
             raise ModelError(f"on a calibration frame, {error}") from error
         return tensors
 
-    def detect(self, crossing: Tensors, min_score: float) -> Detections:
-        return self.postprocess(self.outputs(crossing), min_score)
+    def detect(self, crossing: Tensors, min_score: float, nms_iou: float | None = None) -> Detections:
+        return self.postprocess(self.outputs(crossing), min_score, nms_iou)

@@ -1,5 +1,6 @@
 """Measures bytes and agreement on frames that the fit has not seen."""
 
+import logging
 import statistics
 from collections.abc import Callable, Sequence
 from typing import TypeAlias, TypeVar
@@ -8,6 +9,7 @@ from splitwire_common.codecs import FITTED_PART
 from splitwire_common.codecs.bitstream import PlaneCoder
 from splitwire_common.codecs.lossless import LosslessCoder
 from splitwire_common.detections import Detections
+from splitwire_common.errors import InferenceError
 from splitwire_common.fit import Level, Upload
 from splitwire_common.tensors import Tensors
 from splitwire_splitter.calibration.halves import Halves
@@ -16,6 +18,8 @@ from splitwire_splitter.calibration.views import View
 from splitwire_splitter.evaluation.agreement import FOUND_SCORE, agreement, as_labels, in_source
 from splitwire_splitter.evaluation.judge import Delivery
 from splitwire_splitter.evaluation.rivals import ImageSetting, is_available, round_trip
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 # Stand-ins of the right size for a request's parts, and its answer.
@@ -35,7 +39,7 @@ _UPLOADS = (
 
 
 class HeldOut:
-    """Raises NoLabelsError if the model finds nothing in the views."""
+    """Some of the views must show objects."""
 
     def __init__(self, halves: Halves, views: Sequence[View]) -> None:
         self._halves, self._views = halves, views
@@ -44,25 +48,29 @@ class HeldOut:
             "Running the held-out frames", lambda i: self._detect(self._crossings[i], views[i])
         )
         self._labels = [as_labels(found, halves.spec) for found in unsplit]
-        agreement(self._labels, unsplit)
-        fitted = {layout.tensor.name for layout in halves.layouts}
-        coders = {t.name: LosslessCoder(t) for t in halves.cut.crossing if t.name not in fitted}
+        self.object_count = sum(map(len, self._labels))
+        coders = {tensor.name: LosslessCoder(tensor) for tensor in halves.unfitted}
         self._other_parts = [{name: c.encode(each) for name, c in coders.items()} for each in self._crossings]
 
     def level(self, codecs: Sequence[TensorCodec], coder: PlaneCoder, step_index: int, task: str) -> Level:
         def deliver(index: int) -> _Outcome:
             crossing = self._crossings[index]
             size, planes = coder.reconstruct(planes_of(codecs, crossing), step_index)
-            found = self._detect({**crossing, **restored(codecs, planes)}, self._views[index])
+            try:
+                found = self._detect({**crossing, **restored(codecs, planes)}, self._views[index])
+            # A coarse step can leave features so flat that a net which normalises them divides by zero.
+            except InferenceError as error:
+                logger.info("at step %d a held-out frame counts as lost: %s", step_index, error)
+                found = self._labels[index][:0]
             return {FITTED_PART: bytes(size), **self._other_parts[index]}, found
 
         wire_bytes, agreed = self._measure(task, deliver)
         return Level(step_index=step_index, wire_bytes=wire_bytes, agreement=agreed)
 
     def uploads(self) -> tuple[Upload, ...]:
-        return tuple(self._upload(setting) for setting in _UPLOADS if is_available(setting.codec))
+        return tuple(self.upload(setting) for setting in _UPLOADS if is_available(setting.codec))
 
-    def _upload(self, setting: ImageSetting) -> Upload:
+    def upload(self, setting: ImageSetting) -> Upload:
         def deliver(index: int) -> _Outcome:
             view = self._views[index]
             size, pixels = round_trip(setting, view.pixels, view.placement, self._halves.spec.input)

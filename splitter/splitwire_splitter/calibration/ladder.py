@@ -10,6 +10,8 @@ from splitwire_common.tensors import Array
 _OCTAVE = 8
 # Levels closer than this would hardly differ in bytes.
 _LEAST_GAP = 2
+# In points of agreement.
+_NEGLIGIBLE_GAIN = 1.0
 
 
 def climb(measure: Callable[[int], Level], start: int, lowest: float, highest: float) -> list[Level]:
@@ -19,6 +21,11 @@ def climb(measure: Callable[[int], Level], start: int, lowest: float, highest: f
         rungs.insert(0, measure(rungs[0].step_index + _OCTAVE))
     while rungs[-1].agreement < highest and rungs[-1].step_index >= _OCTAVE and not _has_stalled(rungs):
         rungs.append(measure(rungs[-1].step_index - _OCTAVE))
+    best = max(rung.agreement for rung in rungs)
+    if best < highest:
+        # The curve has levelled off short of the aim, and the steps beyond its knee would only cost bytes.
+        knee = next(index for index, rung in enumerate(rungs) if rung.agreement >= best - _NEGLIGIBLE_GAIN)
+        del rungs[knee + 1 :]
     return rungs
 
 

@@ -12,6 +12,8 @@ from splitwire_common.tensors import Array, TensorSpec
 # what neighbouring cells share.
 _BLOCK_PIXELS = 32
 _LARGEST_BLOCK, _FEWEST_BLOCKS_A_SIDE = 8, 4
+# A longer axis counts places, whatever the graph suggests. A fit takes memory by the square of this.
+_MOST_CHANNELS = 4096
 
 
 class Layout(Record):
@@ -25,9 +27,14 @@ class Layout(Record):
     @classmethod
     def of(cls, tensor: TensorSpec, channel_axis: int, input_size: tuple[int, int]) -> "Layout":
         shape = tensor.static_shape
-        spatial = [axis for axis, size in enumerate(shape) if size > 1 and axis != channel_axis][-2:]
+        long_axes = [axis for axis, size in enumerate(shape) if size > 1]
+        if len(long_axes) > 1 and shape[channel_axis] > _MOST_CHANNELS:
+            channel_axis = min(long_axes, key=shape.__getitem__)
+        spatial = [axis for axis in long_axes if axis != channel_axis][-2:]
         others = [axis for axis in range(len(shape)) if axis not in spatial]
         rows, columns = [1, 1, *(shape[axis] for axis in spatial)][-2:]
+        if rows == 1:
+            rows, columns = _grid_of(columns, input_size)
         stride = math.sqrt(math.prod(input_size) / (rows * columns))
         block = min(2 ** max(0, round(math.log2(_BLOCK_PIXELS / stride))), _LARGEST_BLOCK)
         while block > 1 and block * _FEWEST_BLOCKS_A_SIDE > min(rows, columns):
@@ -54,6 +61,13 @@ class Layout(Record):
     def padded(self, values: Array) -> Array:
         rows, columns = self.padding
         return np.pad(values, ((0, 0), (0, rows), (0, columns))) if rows or columns else values
+
+
+def _grid_of(tokens: int, input_size: tuple[int, int]) -> tuple[int, int]:
+    """Rows and columns. A sequence with a token for each patch of the input is a flattened map."""
+    width, height = input_size
+    grids = ((-(-height // stride), -(-width // stride)) for stride in (2, 4, 8, 14, 16, 32, 64))
+    return next((grid for grid in grids if math.prod(grid) == tokens), (1, tokens))
 
 
 def fold(values: Array, side: int) -> Array:

@@ -5,8 +5,7 @@ edge's gradient in that direction, summed over the cells. The signs cancel the c
 direction yields the gradients' covariance. Nudges of several coarsenesses yield their spatial spectrum.
 """
 
-import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,7 +24,11 @@ _MOST_DIRECTIONS, _SHARED_RUNS = 48, 4
 _BAND_CENTRES, _BAND_WIDTH, _RUNS_A_BAND = (0.0, 0.1, 0.2, 0.35, 0.55), 0.06, 2
 # Of the features' deviation: small enough to be linear, large enough for nets that round inside.
 _NUDGE = 0.05
-_SAME_BOX_IOU = 0.8
+_SAME_BOX_IOU, _JUMP = 0.8, 4
+# The most that a nudge of all channels may change a box's overlap and its score, together.
+_LINEAR_UPSET, _MOST_SHRINKINGS, _SIZING_SAMPLES = 0.08, 8, 5
+# Of the largest variance.
+_DEAD_VARIANCE = 1e-8
 # As for gradients: the few most sensitive detections must not drown the others.
 _TEMPERING = 0.7
 
@@ -38,10 +41,62 @@ class _Estimate:
     spectrum: Array
 
 
+class _Nudges:
+    """For one tensor: a run for each strong direction, then some for the weak ones, then for the bands."""
+
+    def __init__(self, layout: Layout, samples: Sequence[Tensors]) -> None:
+        self.layout = layout
+        channels, rows, columns = layout.map_shape
+        cells = [layout.to_map(sample[layout.tensor.name]).reshape(channels, -1) for sample in samples]
+        mean = np.mean([each.mean(axis=1, keepdims=True) for each in cells], axis=0, dtype=np.float64)
+        covariance = sum((each - mean) @ (each - mean).T for each in cells) / (len(cells) * rows * columns)
+        variances, basis = np.linalg.eigh(covariance)
+        # The geometric mean, since a few loud channels would push the quiet ones beyond all that is linear.
+        live = variances[variances > max(_DEAD_VARIANCE * variances[-1], 0)]
+        self.size = _NUDGE * (float(np.exp(np.log(live).mean() / 2)) if live.size else 1.0)
+        self._strong, self._weak = basis[:, -_MOST_DIRECTIONS:], basis[:, :-_MOST_DIRECTIONS]
+        self._shared_runs = _SHARED_RUNS if self._weak.size else 0
+        self._radii = np.hypot(np.fft.fftfreq(rows)[:, None], np.fft.rfftfreq(columns))
+
+    def draw(self, random: np.random.Generator) -> Iterator[Array]:
+        cells = self.layout.map_shape[1:]
+        signs = random.choice([-1, 1], cells)
+        for direction in self._strong.T:
+            yield direction[:, None, None] * signs
+        for _ in range(self._shared_runs):
+            yield mix(self._weak, random.normal(size=(self._weak.shape[1], *cells)))
+        for centre in np.repeat(_BAND_CENTRES, _RUNS_A_BAND):
+            band = np.exp(-np.square((self._radii - centre) / _BAND_WIDTH) / 2)
+            yield _noise(self.layout.map_shape, band / band.max(), random)
+
+    def estimate(self, responses: Array) -> _Estimate:
+        """From a row for each run."""
+        strong, weak = self._strong, self._weak
+        by_direction, by_weak, by_band = np.split(responses, np.cumsum([strong.shape[1], self._shared_runs]))
+        powers, axes = np.linalg.eigh(by_direction @ by_direction.T)
+        weak_power = np.square(by_weak).sum() / max(self._shared_runs * weak.shape[1], 1)
+        root = np.hstack([strong @ axes * np.sqrt(np.maximum(powers, 0)), weak * np.sqrt(weak_power)])
+        band_powers = np.square(by_band).reshape(len(_BAND_CENTRES), -1).sum(axis=1)
+        return _Estimate(root.astype(np.float32), np.sqrt(np.interp(self._radii, _BAND_CENTRES, band_powers)))
+
+
 class Probing:
+    """The samples must show objects."""
+
     def __init__(self, halves: Halves, samples: Sequence[Tensors]) -> None:
         self._halves, self._threshold = halves, label_score(halves.spec)
-        self._estimates = [self._estimate(layout, samples) for layout in halves.layouts]
+        self._nudges = [_Nudges(layout, samples) for layout in halves.layouts]
+        for nudges in self._nudges:
+            nudges.size = self._linear_size(nudges, samples[:_SIZING_SAMPLES])
+        probes = halves.workers.each(
+            "Probing what the detections depend on",
+            lambda index: self._probe(samples[index], np.random.default_rng(index)),
+            samples,
+        )
+        self._estimates = [
+            nudges.estimate(np.hstack(responses))
+            for nudges, responses in zip(self._nudges, zip(*probes, strict=True), strict=True)
+        ]
 
     def __call__(self, crossing: Tensors, random: np.random.Generator) -> list[Array]:
         """Stand-ins for gradients: noise of the estimated covariance, as strong as the objects are near."""
@@ -55,59 +110,42 @@ class Probing:
     def _detect(self, crossing: Tensors) -> Detections:
         return self._halves.detect(crossing, NEGLIGIBLE_PART * self._threshold)
 
-    def _estimate(self, layout: Layout, samples: Sequence[Tensors]) -> _Estimate:
-        channels, rows, columns = layout.map_shape
-        cells = np.hstack([layout.to_map(s[layout.tensor.name]).reshape(channels, -1) for s in samples])
-        variances, basis = np.linalg.eigh(np.atleast_2d(np.cov(cells)))
-        size = _NUDGE * (float(np.sqrt(variances.mean())) or 1.0)
-        strong, weak = basis[:, -_MOST_DIRECTIONS:], basis[:, :-_MOST_DIRECTIONS]
-        shared_runs = _SHARED_RUNS if weak.size else 0
-        radii = np.hypot(np.fft.fftfreq(rows)[:, None], np.fft.rfftfreq(columns))
-        bands = [np.exp(-np.square((radii - centre) / _BAND_WIDTH) / 2) for centre in _BAND_CENTRES]
+    def _linear_size(self, nudges: _Nudges, samples: Sequence[Tensors]) -> float:
+        """Variance does not tell how much a net bears, so the nudge shrinks until it leaves objects be."""
+        layout, size, random = nudges.layout, nudges.size, np.random.default_rng(0)
+        best = [self._detect(sample)[:1] for sample in samples]
+        for _ in range(_MOST_SHRINKINGS):
+            upsets = []
+            for sample, before in zip(samples, best, strict=True):
+                noise = layout.from_map(size * random.standard_normal(layout.map_shape))
+                after = self._detect_all({**sample, layout.tensor.name: sample[layout.tensor.name] + noise})
+                ious = box_ious(before.boxes, after.boxes)[0] * (before.class_ids == after.class_ids)
+                upsets.append(np.min(1 - ious + np.abs(after.scores - before.scores), initial=1))
+            if np.median(upsets) < _LINEAR_UPSET:
+                break
+            size /= 3
+        return size
 
-        def probe(index: int) -> list[Array]:
-            random = np.random.default_rng(index)
-            signs = random.choice([-1, 1], (rows, columns))
-            nudges = itertools.chain(
-                (direction[:, None, None] * signs for direction in strong.T),
-                (mix(weak, random.normal(size=(weak.shape[1], rows, columns))) for _ in range(shared_runs)),
-                (_noise(layout.map_shape, band, random) for band in bands for _ in range(_RUNS_A_BAND)),
-            )
-            responses = self._responses(samples[index], layout, (size * nudge for nudge in nudges)) / size
-            return np.split(responses, np.cumsum([strong.shape[1], shared_runs]))
-
-        probes = self._halves.workers.each("Probing what the detections depend on", probe, samples)
-        by_direction, by_weak, by_band = (np.hstack(parts) for parts in zip(*probes, strict=True))
-        powers, axes = np.linalg.eigh(by_direction @ by_direction.T)
-        weak_power = np.square(by_weak).sum() / max(shared_runs * weak.shape[1], 1)
-        root = np.hstack([strong @ axes * np.sqrt(np.maximum(powers, 0)), weak * np.sqrt(weak_power)])
-        band_powers = np.square(by_band).sum(axis=1).reshape(len(bands), -1).sum(axis=1)
-        return _Estimate(root.astype(np.float32), np.sqrt(np.interp(radii, _BAND_CENTRES, band_powers)))
-
-    def _responses(self, crossing: Tensors, layout: Layout, nudges: Iterable[Array]) -> Array:
-        """A row for each nudge, with the weighted changes of all scores and box edges."""
-        before, name = self._detect(crossing), layout.tensor.name
+    def _probe(self, crossing: Tensors, random: np.random.Generator) -> list[Array]:
+        """For each tensor, a row for each nudge, with the weighted changes of all scores and box edges."""
+        before = self._detect(crossing)
         of_scores, of_boxes = stakes(before.boxes, before.scores, before.class_ids, self._threshold)
-        rows = []
-        for nudge in nudges:
-            rows.append(change := np.zeros((len(before), 5)))
-            if len(before) and len(
-                after := self._detect({**crossing, name: crossing[name] + layout.from_map(nudge)})
-            ):
-                ious = box_ious(before.boxes, after.boxes) * (before.class_ids[:, None] == after.class_ids)
-                same = after[ious.argmax(axis=1)]
-                change[:, 0] = (same.scores - before.scores) * of_scores
-                change[:, 1:] = (same.boxes - before.boxes) * of_boxes
-                change[ious.max(axis=1) < _SAME_BOX_IOU] = 0
-        changes = np.array(rows)
-        if not len(before):
-            return changes[:, :, 0]
-        # Where NMS has chosen a neighbour, the box jumps by far more than any gradient would move it.
-        sizes = np.linalg.norm(changes, axis=2, keepdims=True)
-        changes *= sizes <= 4 * np.quantile(sizes, 0.8, axis=0)
-        energies = np.square(changes).sum(axis=(0, 2)) / np.maximum(np.square(of_scores), 1e-12)
-        tempered: Array = changes / np.maximum(energies, 1e-30)[:, None] ** (_TEMPERING / 2)
-        return tempered.reshape(len(rows), -1)
+        weights, responses = np.column_stack([of_scores, of_boxes]), []
+        for nudges in self._nudges:
+            layout, name = nudges.layout, nudges.layout.tensor.name
+            nudged = (crossing[name] + layout.from_map(nudges.size * nudge) for nudge in nudges.draw(random))
+            changes = np.array(
+                [changes_of(before, self._detect_all({**crossing, name: each})) for each in nudged]
+            )
+            responses.append(_without_jumps(changes * weights / nudges.size))
+        # One factor for all tensors, which are weighed against each other by these numbers.
+        energies = np.sum([np.square(each).sum(axis=(0, 2)) for each in responses], axis=0)
+        strengths = np.maximum(energies / np.maximum(np.square(of_scores), 1e-12), 1e-30)
+        return [(each / strengths[:, None] ** (_TEMPERING / 2)).reshape(len(each), -1) for each in responses]
+
+    def _detect_all(self, crossing: Tensors) -> Detections:
+        """Without NMS, which after a nudge might choose a box's neighbour."""
+        return self._halves.detect(crossing, NEGLIGIBLE_PART * self._threshold, nms_iou=1.0)
 
     def _presence(self, found: Detections, layout: Layout) -> Array:
         """A bump on each object, the higher the smaller it is. A sequence has no places, and stays flat."""
@@ -124,6 +162,29 @@ class Probing:
         heights = np.square(weights) / spreads.prod(axis=1) ** 1.25
         presence: Array = ((down.T * heights) @ across).astype(np.float32)
         return presence
+
+
+def changes_of(before: Detections, after: Detections) -> Array:
+    """Of each one's score and four edges, or zeros if it is gone. The order of the rows does not matter."""
+    if not len(before) or not len(after):
+        return np.zeros((len(before), 5))
+    ious = box_ious(before.boxes, after.boxes) * (before.class_ids[:, None] == after.class_ids)
+    # The score tells equal boxes apart.
+    same = after[(ious - np.abs(before.scores[:, None] - after.scores) * ious / 10).argmax(axis=1)]
+    changes: Array = np.column_stack([same.scores - before.scores, same.boxes - before.boxes])
+    changes[ious.max(axis=1) < _SAME_BOX_IOU] = 0
+    return changes.astype(np.float64)
+
+
+def _without_jumps(changes: Array) -> Array:
+    """Where a graph's own NMS has chosen a neighbour, a box jumps by far more than any gradient moves it.
+
+    The bands' runs nudge every channel at once, so they show how far gradients do.
+    """
+    sizes = np.linalg.norm(changes, axis=2, keepdims=True)
+    usual = np.median(sizes[-len(_BAND_CENTRES) * _RUNS_A_BAND :], axis=0)
+    kept: Array = changes * (sizes <= _JUMP * usual)
+    return kept
 
 
 def _noise(shape: tuple[int, int, int], spectrum: Array, random: np.random.Generator) -> Array:

@@ -41,7 +41,7 @@ class Layer:
         if not self.padding:
             return fold(values, self.stride)
         padded = np.pad(values, ((0, 0), (self.padding,) * 2, (self.padding,) * 2))
-        windows = np.lib.stride_tricks.sliding_window_view(padded, values.shape[1:], axis=(1, 2))
+        windows: Array = np.lib.stride_tricks.sliding_window_view(padded, (1, *values.shape[1:]))
         return windows.reshape(-1, *values.shape[1:])
 
     def spread(self, gradient: Array) -> Array:

@@ -31,6 +31,8 @@ _MOVING_METHODS = (
     "transpose",
 )
 _PLAIN_ATTRIBUTES = ("argmax", "argmin", "argsort", "dtype", "ndim", "shape", "size")
+# Their slope is zero, but a difference across a stair would be enormous.
+_STAIRS = (np.ceil, np.floor, np.floor_divide, np.rint, np.sign, np.trunc)
 _RELATIVE_STEP = 1e-6
 _serial = itertools.count()
 
@@ -47,7 +49,7 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __init__(self, value: Array, links: Iterable[_Link] = ()) -> None:
         self.value = np.asarray(value)
-        self.step = _Step(next(_serial), [(operand.step, backward) for operand, backward in links])
+        self.step: _Step = _Step(next(_serial), [(operand.step, backward) for operand, backward in links])
 
     def __len__(self) -> int:
         return len(self.value)
@@ -60,6 +62,9 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
             return lambda *args, **options: _move([self], lambda a: getattr(a[0], name)(*args, **options))
         if name in _PLAIN_ATTRIBUTES:
             return getattr(self.value, name)
+        # An output that is one number counts the rows. Any other value would lose its gradient.
+        if name == "item" and not self.step.links and self.value.size == 1:
+            return self.value.item
         if name == "T":
             return self.transpose()
         raise AttributeError(f"it uses the array attribute {name!r}")
@@ -75,6 +80,12 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
 
         changed = _move([self, other], assign)
         self.value, self.step = changed.value, changed.step
+
+    def alias(self) -> "Traced":
+        """The same array under another object, so that assigning into one leaves the other's step."""
+        other = Traced(self.value)
+        other.step = self.step
+        return other
 
     def astype(self, dtype: Any, copy: bool = True) -> "Traced | Array":
         converted: Array = self.value.astype(dtype)
@@ -103,7 +114,7 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
         if ufunc is np.matmul:
             return _product(*operands)
         result = ufunc(*values)
-        if result.dtype.kind != "f":
+        if result.dtype.kind != "f" or ufunc in _STAIRS:
             return result
         links = [(o, _elementwise(ufunc, values, i)) for i, o in enumerate(operands) if isinstance(o, Traced)]
         return Traced(result, links)
@@ -116,7 +127,7 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
         if function in _MOVES:
             return _move([first], lambda arrays: function(arrays[0], *rest, **options))
         if function is np.where:
-            return _move(rest, lambda arrays: np.where(first, *arrays))
+            return _move(rest, lambda arrays: np.where(first, arrays[0], arrays[1]))
         if function is np.clip:
             return np.minimum(np.maximum(first, rest[0]), rest[1])
         if function in (np.sum, np.max, np.argmax, np.argsort):
@@ -166,7 +177,8 @@ def _move(operands: Sequence[Any], rearrange: Callable[[Sequence[Array]], Array]
             origins = rearrange(
                 [numbered if i == index else np.zeros(v.shape, int) for i, v in enumerate(values)]
             )
-            return np.bincount(origins.ravel(), gradient.ravel(), own.size + 1)[1:].reshape(own.shape)
+            sums = np.bincount(origins.ravel(), gradient.ravel(), own.size + 1)
+            return sums[1:].reshape(own.shape).astype(np.float64, copy=False)
 
         return operands[index], backward
 

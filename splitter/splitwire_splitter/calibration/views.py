@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,14 +23,14 @@ RECOMMENDED_FRAMES = 100
 MOST_FRAMES = 300
 _MOST_PIXEL_BYTES = 400_000_000
 # Neighbouring frames of a video are nearly equal, so whole runs are held out: every fourth of this many.
-_RUNS, _HELD_OUT_EVERY = 16, 4
+_RUNS, HELD_OUT_EVERY = 16, 4
 # Variants make up for a lack of frames, up to a point.
 _FEWEST_VIEWS, _MOST_VIEWS_A_FRAME = 240, 8
 _MOST_ZOOM = 1.3
 _UNREADABLE_SHOWN = 5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class View:
     # The top net's input.
     pixels: Array
@@ -42,6 +41,9 @@ class View:
 class CalibrationFrames:
     fitting: list[View]
     held_out: list[View]
+    # Frames that are known to show objects. Every sample includes them, however rare objects are.
+    fitting_witness: View | None = None
+    held_out_witness: View | None = None
 
     def fitting_views(self, limit: int) -> list[View]:
         """The frames and variants of them, in a seeded order in which any first part is a fair sample."""
@@ -49,10 +51,14 @@ class CalibrationFrames:
         frames = [self.fitting[index] for index in random.permutation(len(self.fitting))]
         count = max(2 * len(frames), min(_FEWEST_VIEWS, _MOST_VIEWS_A_FRAME * len(frames)))
         variants = (_variant(view, turn % 2 == 1, random) for turn in itertools.count(1) for view in frames)
-        return list(itertools.islice(itertools.chain(frames, variants), min(count, limit)))
+        views = list(itertools.islice(itertools.chain(frames, variants), min(count, limit)))
+        return _including(self.fitting_witness, views)
 
-    def mirrored_held_out(self) -> list[View]:
-        return [_variant(view, True, None) for view in self.held_out]
+    def held_out_views(self, limit: int, *, mirrored_too: bool = False) -> list[View]:
+        """An even sample. Mirror images take only the room that the frames leave."""
+        views = _including(self.held_out_witness, _evenly(self.held_out, limit))
+        originals = _evenly(views, limit - len(views)) if mirrored_too else []
+        return [*views, *(_variant(view, True, None) for view in originals)]
 
 
 def read_calibration_frames(source: Path, spec: InputSpec, progress: Progress) -> CalibrationFrames:
@@ -62,16 +68,14 @@ def read_calibration_frames(source: Path, spec: InputSpec, progress: Progress) -
     width, height = spec.fixed_size
     limit = min(MOST_FRAMES, max(RECOMMENDED_FRAMES, _MOST_PIXEL_BYTES // (width * height * spec.channels)))
     views, problems = _read(source, spec, limit, progress)
-    if problems:
-        shown = "; ".join(problems[:_UNREADABLE_SHOWN]) + (
-            "; ..." if len(problems) > _UNREADABLE_SHOWN else ""
-        )
-        logger.warning("skipped %d unreadable calibration files or frames: %s", len(problems), shown)
+    shown = "; ".join(problems[:_UNREADABLE_SHOWN]) + ("; ..." if len(problems) > _UNREADABLE_SHOWN else "")
     if len(views) < FEWEST_FRAMES:
         raise UsageError(
-            f"{source} has {len(views)} readable frames; calibration needs at least {FEWEST_FRAMES}, "
-            f"and {RECOMMENDED_FRAMES} for a good fit"
+            f"calibration needs at least {FEWEST_FRAMES} frames, and {RECOMMENDED_FRAMES} for a good fit, "
+            f"but {source} gives {len(views) or 'none'}{f': {shown}' if problems else ''}"
         )
+    if problems:
+        logger.warning("skipped %d unreadable calibration files or frames: %s", len(problems), shown)
     if len(views) < RECOMMENDED_FRAMES:
         logger.warning(
             "%d calibration frames are too few: a good fit and reliable levels need at least %d",
@@ -79,7 +83,7 @@ def read_calibration_frames(source: Path, spec: InputSpec, progress: Progress) -
             RECOMMENDED_FRAMES,
         )
     runs = min(_RUNS, len(views))
-    is_held = [index * runs // len(views) % _HELD_OUT_EVERY == 2 for index in range(len(views))]
+    is_held = [index * runs // len(views) % HELD_OUT_EVERY == 2 for index in range(len(views))]
     return CalibrationFrames(
         fitting=[view for view, held in zip(views, is_held, strict=True) if not held],
         held_out=list(itertools.compress(views, is_held)),
@@ -93,7 +97,8 @@ def _read(source: Path, spec: InputSpec, limit: int, progress: Progress) -> tupl
     problems: list[str] = []
     stride, position = max(1, len(entries) // (2 * limit)), 0
     for number, frame in enumerate(read_frames(entries)):
-        progress("Reading the calibration frames", number, frame.count or len(entries))
+        # A video may state no length or a wrong one, and a folder may hold several.
+        progress("Reading the calibration frames", number, max(frame.count, len(entries), number + 1))
         if isinstance(frame.content, ImageError) or position % stride == 0:
             try:
                 views.append(View(*preprocess(_rgb(frame), spec)))
@@ -103,7 +108,7 @@ def _read(source: Path, spec: InputSpec, limit: int, progress: Progress) -> tupl
         position += 1
         if len(views) > 2 * limit:
             views, stride = views[::2], 2 * stride
-    return list(_evenly(views, limit)), problems
+    return _evenly(views, limit), problems
 
 
 def _rgb(frame: SourceFrame) -> Array:
@@ -112,9 +117,13 @@ def _rgb(frame: SourceFrame) -> Array:
     return load_rgb(frame.content) if isinstance(frame.content, Path) else frame.content
 
 
-def _evenly(views: list[View], limit: int) -> Iterator[View]:
+def _evenly(views: list[View], limit: int) -> list[View]:
     count = min(limit, len(views))
-    return (views[index * len(views) // count] for index in range(count))
+    return [views[index * len(views) // count] for index in range(count)]
+
+
+def _including(witness: View | None, views: list[View]) -> list[View]:
+    return views if witness is None or witness in views else [*views[:-1], witness]
 
 
 def _variant(view: View, is_mirrored: bool, random: np.random.Generator | None) -> View:
