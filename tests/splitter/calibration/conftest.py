@@ -1,0 +1,17 @@
+import pytest
+
+from splitwire_splitter.calibration import held_out, importance, views
+from tests.calibration_support import save_frames, spots
+
+
+@pytest.fixture(scope="session")
+def frames(tmp_path_factory):
+    return save_frames(tmp_path_factory.mktemp("frames"), map(spots, range(16)))
+
+
+@pytest.fixture
+def hasty(monkeypatch):
+    """A rough fit, for tests that are not about its bytes."""
+    monkeypatch.setattr(views, "_FEWEST_VIEWS", 0)
+    monkeypatch.setattr(importance, "_FEWEST_STEPS", 0)
+    monkeypatch.setattr(held_out, "_UPLOADS", ())

@@ -1,0 +1,176 @@
+import functools
+import json
+
+import numpy as np
+import pytest
+
+import splitwire
+from splitwire_common.images import load_rgb
+from splitwire_common.progress import no_progress
+from splitwire_splitter.calibration.calibrate import calibrate_on
+from splitwire_splitter.calibration.halves import Halves
+from splitwire_splitter.calibration.held_out import HeldOut
+from splitwire_splitter.calibration.shipped import load_calibration, save_calibration
+from splitwire_splitter.evaluation.agreement import FOUND_SCORE, agreement, as_labels
+from splitwire_splitter.evaluation.rivals import IMAGE_CODECS, ImageSetting, is_available
+from splitwire_splitter.prepare import ModelSource, prepare
+from splitwire_splitter.split import split_model
+from tests.assets import asset
+from tests.calibration_support import (
+    SIDE,
+    calibrated,
+    fit_of,
+    manifest_of,
+    prepared_of,
+    save_frames,
+    save_video,
+    spot_finder,
+    spots,
+    views_of,
+)
+from tests.mxnet_support import require_mxnet
+from tests.servers import server
+
+COUNT = 48
+HELD_OUT = [number for number in range(COUNT) if number // 3 % 4 == 2]
+
+
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("calibrated")
+    return calibrated(spot_finder(folder), save_frames(folder / "frames", map(spots, range(COUNT))))
+
+
+@pytest.fixture(scope="module")
+def address(bundle):
+    with server(bundle) as address:
+        yield address
+
+
+def test_five_levels_rise_in_bytes_and_span_the_agreements(bundle):
+    fit = fit_of(bundle)
+    assert (len(fit.levels), fit.fitted_frames, fit.held_out_frames) == (5, 36, 12)
+    assert (np.diff([level.wire_bytes for level in fit.levels]) > 0).all()
+    assert fit.levels[0].agreement < 82 < 93 < fit.levels[-1].agreement
+    assert fit.levels[fit.default_level - 1].agreement >= 90
+
+
+@pytest.mark.parametrize("level", range(1, 6))
+def test_a_client_gets_the_recorded_bytes_and_agreement(level, bundle, address):
+    def run(**options):
+        with splitwire.Client(address, threads=1, **options) as client:
+            return [client.detect(spots(number), min_score=FOUND_SCORE) for number in HELD_OUT]
+
+    labels = [as_labels(each, manifest_of(bundle).spec) for each in run(codec="lossless")]
+    found, recorded = run(level=level), fit_of(bundle).levels[level - 1]
+    assert agreement(labels, found) == pytest.approx(recorded.agreement, abs=1)
+    with splitwire.Client(address, threads=1, level=level) as client:
+        wire_bytes = [client.detect(spots(number)).wire_bytes for number in HELD_OUT]
+    # The record leaves out the two bytes that name a level, which the default one does without.
+    naming_bytes = 2 * (level != fit_of(bundle).default_level)
+    assert np.mean(wire_bytes) == pytest.approx(recorded.wire_bytes + naming_bytes, abs=0.5)
+
+
+def test_uploads_are_recorded_for_each_image_codec(bundle):
+    fit = fit_of(bundle)
+    assert {upload.codec for upload in fit.uploads} == set(filter(is_available, IMAGE_CODECS))
+    worst, *_, best = (upload for upload in fit.uploads if upload.codec == "jpeg")
+    assert fit.levels[2].wire_bytes < worst.wire_bytes < best.wire_bytes
+    assert worst.agreement < best.agreement
+
+
+@pytest.mark.parametrize(
+    "picture",
+    [
+        np.zeros((SIDE, SIDE, 3), np.uint8),
+        np.full((SIDE, SIDE, 3), 255, np.uint8),
+        np.random.default_rng(0).choice(np.uint8([0, 255]), (SIDE, SIDE, 3)),
+        np.full((SIDE, SIDE, 3), (255, 0, 0), np.uint8),
+        np.clip(spots(99).astype(int) * 4, 0, 255).astype(np.uint8),
+    ],
+    ids=["black", "white", "noise", "red", "bright"],
+)
+def test_frames_unlike_the_calibrations_do_not_wrap(picture, address):
+    with splitwire.Client(address, codec="lossless", threads=1) as client:
+        sure, possible = (client.detect(picture, min_score=score) for score in (0.8, 0.1))
+    with splitwire.Client(address, level=5, threads=1) as client:
+        found = client.detect(picture, min_score=0.5)
+    assert len(sure) <= len(found) <= len(possible)
+    for box in sure.boxes:
+        assert np.abs(found.boxes - box).max(axis=1).min() < 3
+
+
+def test_inspect_shows_what_was_measured(bundle, cli):
+    fit = fit_of(bundle)
+    status, out, _ = cli("inspect", bundle)
+    assert status == 0
+    assert "Fitted on 36 frames, and measured on 12 others:" in out
+    (default,) = (line for line in out if f"level {fit.default_level} (default)" in line)
+    assert f"{fit.levels[fit.default_level - 1].agreement:.1f}" in default
+    route = json.loads(cli("inspect", bundle, "--json")[1][0])["routes"][0]
+    assert route["levels"] == [level.model_dump() for level in fit.levels]
+
+
+def test_the_same_frames_give_the_same_bundle_from_a_folder_or_a_video(tmp_path, frames, hasty, cli):
+    model, video = spot_finder(tmp_path), save_video(tmp_path / "clip.avi", map(spots, range(16)))
+    arguments = ["--spec", model.with_suffix(".toml"), "--cut", "crossing", "--calibrate", video]
+    status, _, err = cli("split", model, *arguments, "-o", tmp_path / "again")
+    assert status == 0, err
+    assert "16 calibration frames are too few" in err
+    assert "too few objects" in err
+    assert manifest_of(tmp_path / "again") == manifest_of(calibrated(model, frames))
+
+
+def test_a_saved_calibration_gives_the_same_bundle_and_only_for_its_model(tmp_path, frames, hasty, caplog):
+    model, saved = spot_finder(tmp_path), tmp_path / "saved.npz"
+
+    def fit_and_save(prepared, cuts, progress):
+        save_calibration(calibration := calibrate_on(frames, prepared, cuts, progress), prepared, saved)
+        return calibration
+
+    source = ModelSource(str(model), spec=model.with_suffix(".toml"))
+    load = functools.partial(load_calibration, saved)
+    for name, calibrator in (("fitted", fit_and_save), ("loaded", load)):
+        split_model(source, tmp_path / name, ["crossing"], None, calibrate=calibrator)
+    assert manifest_of(tmp_path / "loaded") == manifest_of(tmp_path / "fitted")
+    assert fit_of(tmp_path / "loaded") is not None
+
+    same = prepared_of(model)
+    other = prepared_of(
+        spot_finder(tmp_path, "crossing = Relu(features)\nback = Conv(crossing, w)", w=(6, 6, 1, 1))
+    )
+    for prepared, cut in ((same, "features"), (other, "crossing")):
+        caplog.clear()
+        assert load(prepared, [prepared.cuts.at([cut])], no_progress) is None
+        assert "other weights or another cut" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_yolo_fastest_needs_a_quarter_of_avifs_bytes_on_unseen_photos(tmp_path):
+
+    require_mxnet()
+    model = asset("models/darknet/yolo-fastest-1.1/yolo-fastest-1.1-xl.cfg")
+    photos = sorted(asset("data/coco_val2017/images").iterdir())[:100]
+    bundle = splitwire.split(
+        model, tmp_path / "yolo", cut="layer34", calibrate=asset("data/coco_train2017/images")
+    )
+    with server(bundle) as address:
+
+        def run(**options):
+            with splitwire.Client(address, **options) as client:
+                return [client.detect(photo, min_score=FOUND_SCORE) for photo in photos]
+
+        unsplit, default, third = run(codec="lossless"), run(), run(level=3)
+    prepared = prepare(ModelSource(str(model)))
+    labels = [as_labels(each, prepared.spec) for each in unsplit]
+    agreed, wire_bytes = agreement(labels, third), np.mean([each.wire_bytes for each in third])
+    with Halves(prepared.model, prepared.cuts.at(["layer34"]), prepared.spec, no_progress) as halves:
+        unseen = HeldOut(halves, views_of(halves, map(load_rgb, photos)))
+        uploads = (unseen.upload(ImageSetting("avif", q, chroma="444")) for q in range(80, 0, -6))
+        avif = next(upload for upload in uploads if upload.agreement <= agreed)
+    print(
+        f"default {agreement(labels, default):.1f}; level 3: {wire_bytes:.0f} bytes for {agreed:.1f}; {avif}"
+    )
+    assert agreement(labels, default) >= 90
+    assert 4 * wire_bytes <= avif.wire_bytes

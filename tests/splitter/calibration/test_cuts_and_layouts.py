@@ -1,0 +1,236 @@
+"""Whole calibrations. Each split also checks its graphs against the arithmetic that it measured."""
+
+import logging
+import re
+
+import numpy as np
+import pytest
+
+import splitwire
+from splitwire_common.errors import InferenceError
+from splitwire_common.fit import Level
+from splitwire_splitter.calibration import calibrate, graphs, transform
+from splitwire_splitter.calibration.draft import fit_draft
+from splitwire_splitter.calibration.held_out import HeldOut
+from splitwire_splitter.comparison import count_reproduced
+from tests.calibration_support import (
+    calibrated,
+    fit_of,
+    halves_of,
+    manifest_of,
+    save_frames,
+    spot_finder,
+    spots,
+    views_of,
+)
+from tests.gluoncv_support import save_params
+from tests.graphs import save_spec
+from tests.mxnet_support import require_mxnet
+from tests.servers import server
+
+pytestmark = pytest.mark.usefixtures("hasty")
+
+MAP = np.array([1, 6, 16, 16])
+
+
+def reshaped(*shape):
+    middle = "flat = Reshape(features, shape)\ncrossing = Relu(flat)\nback = Reshape(crossing, map)"
+    return middle, {"shape": np.array(shape), "map": MAP}
+
+
+def assert_serves(bundle, side=64, runtime="onnxruntime"):
+    """The finest level finds what the lossless codec does, on frames that the fit has not seen."""
+    pictures = [spots(seed, side=side) for seed in range(100, 104)]
+    with server(bundle, runtime=runtime) as address:
+        with splitwire.Client(address, codec="lossless", threads=1) as client:
+            expected = list(client.stream(pictures))
+        with splitwire.Client(address, level=5, threads=1) as client:
+            found = [client.detect(picture) for picture in pictures]
+    assert sum(map(count_reproduced, expected, found)) >= 0.85 * sum(map(len, expected)) > 10
+    assert 4 * found[0].wire_bytes < expected[0].wire_bytes
+
+
+def coefficient_shapes(bundle):
+    route = manifest_of(bundle).routes[0]
+    shapes = {output.name: output.static_shape for output in route.top.outputs}
+    return {name: shapes[tensor.coefficients][2:] for name, tensor in route.fit.tensors.items()}
+
+
+LAYOUTS = {
+    "channels last": (
+        """turned = Transpose <perm = [0, 2, 3, 1]> (features)
+        crossing = MatMul(turned, same)
+        back = Transpose <perm = [0, 3, 1, 2]> (crossing)""",
+        {"same": np.eye(6, dtype=np.float32)},
+    ),
+    "tokens": (
+        """flat = Reshape(features, shape)
+        tokens = Transpose <perm = [0, 2, 1]> (flat)
+        crossing = MatMul(tokens, same)
+        turned = Transpose <perm = [0, 2, 1]> (crossing)
+        back = Reshape(turned, map)""",
+        {"same": np.eye(6, dtype=np.float32), "shape": np.array([1, 6, 256]), "map": MAP},
+    ),
+    "rank 5": reshaped(1, 2, 3, 16, 16),
+    "no batch axis": reshaped(6, 16, 16),
+    "float16": (
+        """pixels = Cast <to = 10> (features)
+        crossing = Conv(pixels, same)
+        a, b = Split <axis = 1> (crossing)
+        whole = Concat <axis = 1> (a, b)
+        back = Cast <to = 1> (whole)""",
+        {"same": np.eye(6, dtype=np.float16)[:, :, None, None]},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_each_layout_goes_through_the_real_graphs(name, tmp_path, frames):
+    middle, weights = LAYOUTS[name]
+    bundle = calibrated(spot_finder(tmp_path, middle, **weights), frames)
+    assert coefficient_shapes(bundle) == {"crossing": (4, 4)}
+    assert_serves(bundle)
+
+
+def test_a_sequence_that_is_no_grid(tmp_path, frames):
+    middle = """flat = Reshape(features, shape)
+        crossing = Pad(flat, pads)
+        cropped = Slice(crossing, start, end, axis)
+        back = Reshape(cropped, map)"""
+    lists = {"shape": [1, 6, 256], "pads": [0] * 5 + [1], "start": [0], "end": [256], "axis": [2], "map": MAP}
+    bundle = calibrated(spot_finder(tmp_path, middle, **{k: np.array(v) for k, v in lists.items()}), frames)
+    assert coefficient_shapes(bundle) == {"crossing": (1, 257)}
+    assert_serves(bundle)
+
+
+def test_a_map_that_blocks_do_not_fill_in_several_stages(tmp_path, monkeypatch):
+    monkeypatch.setattr(transform, "_WIDEST_STAGE", 95)
+    frames = save_frames(tmp_path / "frames", [spots(seed, side=72) for seed in range(16)])
+    bundle = calibrated(spot_finder(tmp_path, side=72), frames)
+    assert coefficient_shapes(bundle) == {"crossing": (5, 5)}
+    assert fit_of(bundle).cloud_macs == 10 * 10 * 23 * 24 + 5 * 5 * 92 * components(bundle)
+    assert_serves(bundle, side=72)
+
+
+def components(bundle):
+    return manifest_of(bundle).routes[0].top.outputs[0].static_shape[1]
+
+
+def test_several_feature_maps_cross_beside_tensors_that_bear_no_loss(tmp_path, frames, caplog):
+    middle = """a, b = Split <axis = 1> (features, parts)
+        pooled = GlobalAveragePool(a)
+        index = ArgMax <axis = 2> (pooled)
+        grown = Exp(pooled)
+        number = Cast <to = 1> (index)
+        joined_maps = Concat <axis = 1> (a, b)
+        shifted = Add(joined_maps, number)
+        back = Mul(shifted, grown)"""
+    with caplog.at_level(logging.INFO):
+        bundle = calibrated(spot_finder(tmp_path, middle, parts=np.array([1, 5])), frames, "a,index,grown")
+    assert coefficient_shapes(bundle) == {"a": (4, 4), "b": (4, 4)}
+    assert any(re.search("without loss.*'index'", line) and "'grown'" in line for line in caplog.messages)
+    assert_serves(bundle)
+
+
+def test_a_cut_without_a_feature_map_is_refused(tmp_path, frames):
+    model = spot_finder(tmp_path, "crossing = Sin(features)\nback = Relu(crossing)")
+    with pytest.raises(splitwire.CutError, match="no feature map crosses at crossing"):
+        calibrated(model, frames)
+
+
+def test_graphs_that_differ_from_the_fit_are_not_written(tmp_path, frames, monkeypatch):
+    to_map = graphs._to_map
+    monkeypatch.setattr(graphs, "_to_map", lambda builder, *rest: builder.op("Neg", to_map(builder, *rest)))
+    with pytest.raises(splitwire.ModelError, match="not the one that was fitted"):
+        calibrated(spot_finder(tmp_path), frames)
+    assert not list(tmp_path.glob("*splitwire*"))
+
+
+@pytest.fixture
+def twins(tmp_path):
+    """Before and after a ReLU that hides most of the grain, and a narrower cut that is too deep."""
+    middle = """lowered = Conv(features, same, lower)
+        crossing = Relu(lowered)
+        wide = Conv <pads = [2, 2, 2, 2]> (crossing, heavy)
+        back = Conv(wide, restore)"""
+    same, heavy = np.eye(6, dtype=np.float32)[:, :, None, None], np.zeros((2, 6, 5, 5), np.float32)
+    heavy[0, 0, 2, 2] = heavy[1, 1, 2, 2] = 1
+    lower = np.float32([-0.1, -0.1, -1000, -1000, -1000, -1000])
+    return spot_finder(tmp_path, middle, same=same, lower=lower, heavy=heavy, restore=same[:, :2])
+
+
+def test_the_cut_is_chosen_by_measured_bytes_within_the_share(twins, frames, caplog):
+    with caplog.at_level(logging.INFO):
+        manifest = manifest_of(calibrated(twins, frames, cut=(), max_edge_share=0.6))
+    trials = dict(re.findall(r"a trial at (\w+) .* needs (\d+) bytes", caplog.text))
+    assert set(trials) == {"lowered", "crossing"}
+    assert int(trials["crossing"]) < int(trials["lowered"])
+    assert list(manifest.routes[0].fit.tensors) == ["crossing"]
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "winner"),
+    [
+        ({"lowered": (100, 90), "crossing": (200, 99)}, "lowered"),
+        ({"lowered": (900, 90), "crossing": (200, 80)}, "lowered"),
+        ({"lowered": (900, 80), "crossing": (200, 70)}, "lowered"),
+        ({"lowered": (200, 70), "crossing": (900, 80)}, "crossing"),
+    ],
+)
+def test_the_trial_decides_even_if_no_cut_reaches_its_agreement(outcomes, winner, twins, frames, monkeypatch):
+    class ChosenError(Exception):
+        pass
+
+    def climb(name, *_):
+        return [Level(step_index=0, wire_bytes=outcomes[name][0], agreement=outcomes[name][1])]
+
+    def stop(model, cut, *_):
+        raise ChosenError(*cut.names)
+
+    monkeypatch.setattr(calibrate, "fit_draft", lambda halves, _: halves.cut.names[0])
+    monkeypatch.setattr(calibrate, "_climb", climb)
+    monkeypatch.setattr(calibrate, "_calibrate", stop)
+    with pytest.raises(ChosenError, match=winner):
+        calibrated(twins, frames, cut=(), max_edge_share=0.6)
+
+
+def test_a_step_at_which_the_bottom_net_fails_has_no_agreement(tmp_path, monkeypatch):
+    def fail(*_):
+        raise InferenceError("the model's output holds NaN")
+
+    with halves_of(spot_finder(tmp_path)) as halves:
+        views = views_of(halves, map(spots, range(4)))
+        draft, held_out = fit_draft(halves, views), HeldOut(halves, views)
+        monkeypatch.setattr(halves, "detect", fail)
+        assert held_out.level(draft.codecs, draft.coder([80])[1], 80, "Trying").agreement == 0
+
+
+@pytest.mark.parametrize("only_mxnet", [False, True])
+def test_an_mxnet_model_with_nms_in_its_graph(only_mxnet, tmp_path, frames):
+    mx = require_mxnet()
+    sym = mx.sym
+    features = sym.Convolution(sym.var("data"), kernel=(4, 4), stride=(4, 4), num_filter=2, name="crossing")
+    cells = sym.Pooling(features, kernel=(2, 2), stride=(2, 2), pool_type="avg")
+    cells = sym.Dropout(sym.BatchNorm(cells, name="norm"))
+    if only_mxnet:
+        cells = sym.smooth_l1(cells, scalar=10)
+    scores = sym.sigmoid(10 * sym.max(cells, axis=1).reshape((1, 64, 1)) - 4)
+    rows = sym.concat(
+        0 * scores, scores, sym.broadcast_add(sym.var("boxes", shape=(1, 64, 4)), scores), dim=2
+    )
+    kept = sym.contrib.box_nms(rows, valid_thresh=0.01, id_index=0, score_index=1, coord_start=2)
+    parts = [sym.slice_axis(kept, axis=2, begin=begin, end=end) for begin, end in ((0, 1), (1, 2), (2, 6))]
+    sym.Group(parts).save(str(model := tmp_path / "nms-symbol.json"))
+    corners = 8 * np.stack(np.divmod(np.arange(64), 8)[::-1], axis=1)
+    arrays = {
+        "arg:crossing_weight": np.tile(np.array([[1, -1, 0], [0, -1, 1]])[:, :, None, None] / 16, (4, 4)),
+        "arg:boxes": np.hstack([corners, corners + 7])[None],
+        **dict.fromkeys(["arg:crossing_bias", "arg:norm_beta", "aux:norm_moving_mean"], np.zeros(2)),
+        **dict.fromkeys(["arg:norm_gamma", "aux:norm_moving_var"], np.ones(2)),
+    }
+    save_params(tmp_path / "nms-0000.params", {k: array.astype(np.float32) for k, array in arrays.items()})
+    save_spec(model.with_suffix(".toml"), 'input = {divisor = 255, size = 64}\nhead.type = "gluoncv"')
+    bundle = calibrated(model, frames)
+    assert ("onnx" not in manifest_of(bundle).cuts[0].bottom.graphs) == only_mxnet
+    assert fit_of(bundle).sensitivity == "gradients"
+    assert_serves(bundle, runtime="mxnet")
