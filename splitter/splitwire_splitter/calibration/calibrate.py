@@ -106,7 +106,7 @@ def _calibrate(
                 _FEWEST_OBJECTS * HELD_OUT_EVERY,
             )
         draft = fit_draft(halves, frames.fitting_views(_most_views(cut)))
-        # The mirror images halve the noise of the search, and the record is not what the search aimed at.
+        # The mirror images lessen the noise of the search. The record is of the real frames alone.
         searched = HeldOut(halves, frames.held_out_views(_most_held_out(cut), mirrored_too=True))
         rungs = _climb(draft, spec, searched, LEVEL_AGREEMENTS[0], LEVEL_AGREEMENTS[-1])
         steps = ladder.steps_for(rungs, LEVEL_AGREEMENTS)

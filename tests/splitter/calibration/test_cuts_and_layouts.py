@@ -24,7 +24,7 @@ from tests.calibration_support import (
     views_of,
 )
 from tests.gluoncv_support import save_params
-from tests.graphs import save_spec
+from tests.graphs import save_model, save_spec
 from tests.mxnet_support import require_mxnet
 from tests.servers import server
 
@@ -234,3 +234,38 @@ def test_an_mxnet_model_with_nms_in_its_graph(only_mxnet, tmp_path, frames):
     assert ("onnx" not in manifest_of(bundle).cuts[0].bottom.graphs) == only_mxnet
     assert fit_of(bundle).sensitivity == "gradients"
     assert_serves(bundle, runtime="mxnet")
+
+
+def test_a_grey_onnx_model_whose_nms_gives_any_number_of_rows(tmp_path, frames):
+    corners = 8 * np.stack(np.divmod(np.arange(64), 8)[::-1], axis=1)
+    model = save_model(
+        tmp_path / "nms.onnx",
+        """nms (float[1,1,64,64] image) => (float[N,4] boxes, float[N] scores) {
+            crossing = Conv <strides = [4, 4]> (image, average)
+            logits = Conv <strides = [2, 2]> (crossing, head, bias)
+            cells = Sigmoid(logits)
+            row = Reshape(cells, by_class)
+            column = Reshape(cells, by_box)
+            moved = Add(grid, column)
+            chosen = NonMaxSuppression(moved, row, most, overlap, least)
+            indices = Gather <axis = 1> (chosen, two)
+            all_boxes = Squeeze(moved)
+            all_scores = Squeeze(row)
+            boxes = Gather(all_boxes, indices)
+            scores = Gather(all_scores, indices)
+        }""",
+        average=np.full((1, 1, 4, 4), 1 / 16, np.float32),
+        head=np.full((1, 1, 2, 2), 20, np.float32),
+        bias=np.float32([-8]),
+        by_class=np.array([1, 1, 64]),
+        by_box=np.array([1, 64, 1]),
+        grid=np.hstack([corners, corners + 7])[None].astype(np.float32),
+        most=np.array([20]),
+        overlap=np.float32([0.5]),
+        least=np.float32([0.1]),
+        two=np.array(2),
+    )
+    save_spec(model.with_suffix(".toml"), 'input = {divisor = 255, color = "GRAY"}\nhead.type = "boxes"')
+    bundle = calibrated(model, frames)
+    assert fit_of(bundle).sensitivity == "forward"
+    assert_serves(bundle)
