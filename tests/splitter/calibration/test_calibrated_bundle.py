@@ -1,3 +1,4 @@
+import bisect
 import functools
 import json
 
@@ -5,14 +6,21 @@ import numpy as np
 import pytest
 
 import splitwire
+from splitwire_common.bundle import Bundle
+from splitwire_common.codecs import FITTED_PART, Codec
+from splitwire_common.codecs.bitstream import Plane
 from splitwire_common.images import load_rgb
 from splitwire_common.progress import no_progress
+from splitwire_common.runtimes.onnx_runtime import OnnxRuntime
+from splitwire_splitter.calibration import lossy
 from splitwire_splitter.calibration.calibrate import calibrate_on
+from splitwire_splitter.calibration.draft import coder_for
 from splitwire_splitter.calibration.halves import Halves
 from splitwire_splitter.calibration.held_out import HeldOut
 from splitwire_splitter.calibration.shipped import load_calibration, save_calibration
 from splitwire_splitter.evaluation.agreement import FOUND_SCORE, agreement, as_labels
 from splitwire_splitter.evaluation.rivals import IMAGE_CODECS, ImageSetting, is_available
+from splitwire_splitter.parity import run_once
 from splitwire_splitter.prepare import ModelSource, prepare
 from splitwire_splitter.split import split_model
 from tests.assets import asset
@@ -38,7 +46,10 @@ HELD_OUT = [number for number in range(COUNT) if number // 3 % 4 == 2]
 @pytest.fixture(scope="module")
 def bundle(tmp_path_factory):
     folder = tmp_path_factory.mktemp("calibrated")
-    return calibrated(spot_finder(folder), save_frames(folder / "frames", map(spots, range(COUNT))))
+    with pytest.MonkeyPatch.context() as patch:
+        # The tiny detector's boxes are linear in its features, so any overshoot caps its agreement.
+        patch.setattr(lossy, "_GAIN", 1.0)
+        return calibrated(spot_finder(folder), save_frames(folder / "frames", map(spots, range(COUNT))))
 
 
 @pytest.fixture(scope="module")
@@ -90,14 +101,22 @@ def test_uploads_are_recorded_for_each_image_codec(bundle):
     ],
     ids=["black", "white", "noise", "red", "bright"],
 )
-def test_frames_unlike_the_calibrations_do_not_wrap(picture, address):
-    with splitwire.Client(address, codec="lossless", threads=1) as client:
-        sure, possible = (client.detect(picture, min_score=score) for score in (0.8, 0.1))
+def test_frames_unlike_the_calibrations_do_not_wrap(picture, bundle, address):
+    with Bundle(bundle) as store:
+        route = store.manifest.routes[0]
+        outputs = run_once(OnnxRuntime, route.top, store, {route.top.inputs[0].name: picture[None]})
+        names, parts = route.fit.tensors["crossing"], Codec(store.manifest, route, store).encode(outputs, 5)
+        sent = Plane(outputs[names.coefficients][0], outputs[names.coarseness][0, 0])
+        coder, step_index = (
+            coder_for(bytes(store.read(route.fit.tables)), [sent]),
+            route.fit.levels[4].step_index,
+        )
+    (received,) = coder.decode(parts[FITTED_PART], step_index)
+    assert np.abs(sent.coefficients).max() == pytest.approx(outputs[names.peak].item(), abs=1)
+    steps = np.exp2(step_index / 8 + np.maximum(sent.coarseness, received.coarseness) / 2)
+    assert (np.abs(received.coefficients - sent.coefficients) <= 3 * steps).all()
     with splitwire.Client(address, level=5, threads=1) as client:
-        found = client.detect(picture, min_score=0.5)
-    assert len(sure) <= len(found) <= len(possible)
-    for box in sure.boxes:
-        assert np.abs(found.boxes - box).max(axis=1).min() < 3
+        assert client.detect(picture).route == "fitted"
 
 
 def test_inspect_shows_what_was_measured(bundle, cli):
@@ -167,10 +186,15 @@ def test_yolo_fastest_needs_a_quarter_of_avifs_bytes_on_unseen_photos(tmp_path):
     agreed, wire_bytes = agreement(labels, third), np.mean([each.wire_bytes for each in third])
     with Halves(prepared.model, prepared.cuts.at(["layer34"]), prepared.spec, no_progress) as halves:
         unseen = HeldOut(halves, views_of(halves, map(load_rgb, photos)))
-        uploads = (unseen.upload(ImageSetting("avif", q, chroma="444")) for q in range(80, 0, -6))
-        avif = next(upload for upload in uploads if upload.agreement <= agreed)
+        upload = functools.cache(lambda quality: unseen.upload(ImageSetting("avif", quality, chroma="444")))
+        qualities = range(45, 76)
+        # The quality just below the one at which AVIF overtakes level 3.
+        avif = upload(
+            qualities.start + bisect.bisect(qualities, agreed, key=lambda q: upload(q).agreement) - 1
+        )
     print(
         f"default {agreement(labels, default):.1f}; level 3: {wire_bytes:.0f} bytes for {agreed:.1f}; {avif}"
     )
     assert agreement(labels, default) >= 90
+    assert avif.agreement <= agreed
     assert 4 * wire_bytes <= avif.wire_bytes
