@@ -8,6 +8,7 @@ from splitwire_common.net import ONNX, Net, Sha256
 from splitwire_common.schema import Record
 
 MAX_STEP_INDEX = 127
+MAX_GAIN = 1.125
 
 Agreement: TypeAlias = Annotated[float, Field(ge=0, le=100)]
 
@@ -26,6 +27,9 @@ class TransformedTensor(Record):
 class Level(Record):
     # In eighths of an octave.
     step_index: int = Field(ge=0, le=MAX_STEP_INDEX)
+    # For the decoded coefficients. Quantising drops weak detail, and a detector takes weaker features for
+    # weaker evidence, which costs more than noise of the same size does.
+    gain: float = Field(default=1.0, ge=1, le=MAX_GAIN)
     # Both on the held-out frames, each sent as a key frame.
     wire_bytes: NonNegativeFloat
     agreement: Agreement

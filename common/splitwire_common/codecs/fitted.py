@@ -57,9 +57,9 @@ class FittedCoder:
 
     def decode(self, payload: bytes, level: int, history: History | None) -> dict[str, Array]:
         planes = self._plane_coder().decode(payload, self._step_index(level), history)
-        integers = {}
+        integers, gain = {}, self._fit.levels[level - 1].gain
         for names, plane in zip(self._fit.tensors.values(), planes, strict=True):
-            integers[names.coefficients] = plane.coefficients[None]
+            integers[names.coefficients] = amplified(plane.coefficients, gain)[None]
             integers[names.coarseness] = plane.coarseness[None, None]
         tensors = self._synthesise({spec.name: integers[spec.name] for spec in self._fit.synthesis.inputs})
         for name, array in tensors.items():
@@ -109,6 +109,11 @@ class FittedCoder:
                 f"the bottom net needs {', '.join(map(str, needed))}, and the synthesis net gives "
                 f"{', '.join(map(str, synthesis.outputs))}"
             )
+
+
+def amplified(coefficients: Array, gain: float) -> Array:
+    scaled = np.multiply(coefficients, gain, dtype=np.float32)
+    return np.rint(scaled, out=scaled).astype(np.int32)
 
 
 def _plane_shape(top: Net, name: str) -> tuple[int, int, int]:

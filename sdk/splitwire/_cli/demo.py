@@ -1,6 +1,7 @@
 """Download DETR, split it, start a server, and detect objects in sample photos or your own."""
 
 import argparse
+import functools
 import importlib.util
 import logging
 import shlex
@@ -12,11 +13,12 @@ from typing import TYPE_CHECKING
 from splitwire._cli.console import print_table, printable, progress_bar
 from splitwire._cli.inspect import describe_bundle, print_bundle
 from splitwire._cli.local_server import local_server
-from splitwire._split import split
 from splitwire_common.extras import missing_extra
 
 if TYPE_CHECKING:
     from splitwire_common.detections import Detections
+    from splitwire_common.manifest import Manifest
+    from splitwire_common.tensors import Array
 
 logger = logging.getLogger(__name__)
 
@@ -54,20 +56,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     for module in ("onnx_ir", "grpc_health"):
         _locate(module)
+    import numpy as np
+
     from splitwire._cli import frames
     from splitwire._cli.drawing import Gallery
     from splitwire._client import Client
     from splitwire_common.detections import Detections
     from splitwire_edge.sources import list_files, read_frames
-    from splitwire_splitter.importers.detr import BACKBONE_END
-    from splitwire_splitter.importers.hub import DETR_REPOSITORY, fetch_checkpoint
 
     entries = list_files(args.sources or [str(_locate("skimage") / "data" / name) for name in _SAMPLE_PHOTOS])
-    logger.info("splitting %s at the end of its backbone", DETR_REPOSITORY)
-    checkpoint = args.weights or fetch_checkpoint(DETR_REPOSITORY)
     bundle = args.output / "detr.splitwire"
-    with progress_bar() as progress:
-        split(DETR_REPOSITORY, bundle, weights=checkpoint, cut=BACKBONE_END, progress=progress)
+    manifest = _split_detr(args.weights, bundle)
     print_bundle(describe_bundle(bundle))
 
     gallery = Gallery(args.output, (entry for entry in entries if isinstance(entry, str)))
@@ -86,6 +85,8 @@ def run(args: argparse.Namespace) -> int:
             frames.print_text(frame, outcome, None if args.sources else Path(frame.source).name)
             if isinstance(outcome, Detections):
                 results.append(outcome)
+                assert isinstance(frame.content, np.ndarray), "a frame with detections has been decoded"
+                _print_jpeg_bytes(frame.content, outcome, manifest)
                 print(f"  saved as {printable(str(frames.draw(gallery, frame, outcome)))}")
             else:
                 failed = True
@@ -95,6 +96,48 @@ def run(args: argparse.Namespace) -> int:
     print(f"  splitwire serve {printable(shlex.quote(str(bundle)))}")
     print("  splitwire detect PHOTO --server localhost:50051")
     return 1 if failed else 0
+
+
+def _split_detr(weights: Path | None, path: Path) -> "Manifest":
+    """With the codec that ships for it, since fitting one to DETR takes a quarter of an hour."""
+    from splitwire_common.bundle import Bundle
+    from splitwire_splitter.calibration.shipped import DETR_CALIBRATION, load_calibration
+    from splitwire_splitter.importers.detr import BACKBONE_END
+    from splitwire_splitter.importers.hub import DETR_REPOSITORY, fetch_checkpoint
+    from splitwire_splitter.prepare import ModelSource
+    from splitwire_splitter.split import split_model
+
+    logger.info("splitting %s at the end of its backbone", DETR_REPOSITORY)
+    source = ModelSource(DETR_REPOSITORY, weights or fetch_checkpoint(DETR_REPOSITORY))
+    with progress_bar() as progress:
+        split_model(
+            source,
+            path,
+            [BACKBONE_END],
+            None,
+            progress,
+            functools.partial(load_calibration, DETR_CALIBRATION),
+        )
+    with Bundle(path) as bundle:
+        return bundle.manifest
+
+
+def _print_jpeg_bytes(rgb: "Array", found: "Detections", manifest: "Manifest") -> None:
+    """Of the best recorded JPEG that is no more faithful than the codec, so that it is not flattered."""
+    from splitwire_common.preprocess import preprocess
+    from splitwire_splitter.evaluation.rivals import ImageSetting, round_trip
+
+    fit, spec = manifest.routes[0].fit, manifest.spec.input
+    if fit is None:
+        return
+    agreement = fit.levels[fit.default_level - 1].agreement
+    jpegs = [upload for upload in fit.uploads if upload.codec == "jpeg"]
+    jpeg = max((j for j in jpegs if j.agreement <= agreement), key=lambda j: j.agreement, default=jpegs[0])
+    size, _ = round_trip(ImageSetting("jpeg", jpeg.quality, chroma=jpeg.chroma), *preprocess(rgb, spec), spec)
+    print(
+        f"  a JPEG of the network's size (quality {jpeg.quality}) has {size:,} bytes, "
+        f"{size / found.wire_bytes:.1f} times as many"
+    )
 
 
 def _locate(package: str) -> Path:

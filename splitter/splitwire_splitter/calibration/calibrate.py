@@ -29,8 +29,9 @@ from splitwire_splitter.whole import store_whole
 
 logger = logging.getLogger(__name__)
 
-LEVEL_AGREEMENTS = (70.0, 80.0, 87.0, 93.0, 97.0)
-# The default is promised 90. It aims higher, since a few dozen frames tell agreement only to a point or two.
+# Above what is promised: a few dozen frames tell agreement only to a point or two, and later frames are less
+# like the fitted ones than those are.
+LEVEL_AGREEMENTS = (73.0, 82.0, 89.0, 94.0, 97.0)
 _DEFAULT_LEVEL, _PROMISED_AGREEMENT = 4, 90.0
 _TRIAL_AGREEMENT = 85.0
 # The features and gradients of the fitting views, in half precision, and the features of the held-out ones.
@@ -114,9 +115,7 @@ def _calibrate(
         progress("Fitting the tables", 0, 1)
         draft = draft.without_idle_components(steps[-1])
         tables, coder = draft.coder(steps)
-        levels = [
-            held_out.level(draft.codecs, coder, s, f"Measuring level {n}") for n, s in enumerate(steps, 1)
-        ]
+        levels = [held_out.level(draft, coder, s, f"Measuring level {n}") for n, s in enumerate(steps, 1)]
         findings = Findings(
             levels=tuple(levels),
             default_level=_default_level(levels),
@@ -140,7 +139,7 @@ def _climb(draft: Draft, spec: ModelSpec, held_out: HeldOut, lowest: float, high
     start = draft.step_for_bytes(_FIRST_BYTES_A_PIXEL * math.prod(spec.input.fixed_size))
     _, coder = draft.coder(sorted({max(start - 8, 0), start, min(start + 8, MAX_STEP_INDEX)}), SAMPLE_VIEWS)
     return ladder.climb(
-        lambda step: held_out.level(draft.codecs, coder, step, "Trying steps"), start, lowest, highest
+        lambda step: held_out.level(draft, coder, step, "Trying steps"), start, lowest, highest
     )
 
 

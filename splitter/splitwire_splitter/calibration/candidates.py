@@ -1,34 +1,28 @@
 """The few cuts that are worth a trial fit."""
 
-import itertools
 from collections.abc import Callable, Sequence
 
 from splitwire_splitter.graph.cuts import Cut
 
-_MOST_CANDIDATES = 4
+_MOST_CANDIDATES = 3
 
 
 def candidate_cuts(allowed: Sequence[Cut], is_fittable: Callable[[Cut], bool]) -> list[Cut]:
     """Depth and few values both save bytes, so these are cuts that no other beats in both.
 
-    They come in twins, before an activation and after it, and only a trial tells which is cheaper.
+    Of twins, before an activation and after it, the later is nearly always cheaper.
     """
-    front: list[list[Cut]] = []
-    ordered = sorted(allowed, key=lambda cut: (*_rank(cut), -cut.top_nodes.bit_count()))
-    for (_, value_count, _), equals in itertools.groupby(ordered, _rank):
-        if (not front or value_count < front[-1][0].value_count) and (
-            twins := [*filter(is_fittable, equals)]
-        ):
-            front.append(twins)
+    front: list[Cut] = []
+    for cut in (ordered := sorted(allowed, key=_rank)):
+        if (not front or cut.value_count < front[-1].value_count) and is_fittable(cut):
+            front.append(cut)
     # Each further crossing tensor repeats much of the first, so the deepest cut seldom wins.
-    fewest_tensors = min((len(twins[0].crossing) for twins in front), default=0)
-    plain = [twins for twins in front if len(twins[0].crossing) == fewest_tensors]
-    picks = [
-        *(twins[end] for twins in plain[:1] for end in (0, -1)),
-        *(twins[0] for twins in (*front[-1:], *front[:1], *plain[1:])),
-    ]
+    fewest_tensors = min((len(cut.crossing) for cut in front), default=0)
+    plain = [cut for cut in front if len(cut.crossing) == fewest_tensors]
+    twins = [cut for best in plain[:1] for cut in ordered if _rank(cut)[:-1] == _rank(best)[:-1]]
+    picks = [*plain[:1], *front[-1:], *plain[1:2], *front[:1], *filter(is_fittable, twins[-1:])]
     return list(dict.fromkeys(picks))[:_MOST_CANDIDATES]
 
 
-def _rank(cut: Cut) -> tuple[int, int, int]:
-    return -cut.edge_macs, cut.value_count, len(cut.crossing)
+def _rank(cut: Cut) -> tuple[int, ...]:
+    return -cut.edge_macs, cut.value_count, len(cut.crossing), -cut.top_nodes.bit_count()

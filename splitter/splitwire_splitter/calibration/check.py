@@ -38,8 +38,9 @@ def check_fitted_route(
     # The probe is no photo, and may lie beyond the codec's range.
     parts = codec.encode(outputs | {names.peak: np.zeros((1, 1)) for names in fit.tensors.values()})
     coder = coder_for(calibration.tables, planes)
-    decoded = coder.decode(parts[FITTED_PART], fit.levels[fit.default_level - 1].step_index)
-    expected = {**crossing, **restored(calibration.codecs, decoded)}
+    level = fit.levels[fit.default_level - 1]
+    decoded = coder.decode(parts[FITTED_PART], level.step_index)
+    expected = {**crossing, **restored(calibration.codecs, decoded, level.gain)}
     if problem := difference(
         expected, codec.decode(parts), OTHER_KERNELS, route.top.selected_outputs, by_line=False
     ):

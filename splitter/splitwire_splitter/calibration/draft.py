@@ -9,7 +9,7 @@ import numpy as np
 
 from splitwire_common.codecs.bitstream import Plane, PlaneCoder
 from splitwire_common.errors import RuntimeUnavailableError
-from splitwire_common.fit import MAX_STEP_INDEX
+from splitwire_common.fit import MAX_GAIN, MAX_STEP_INDEX
 from splitwire_common.tensors import Array, Tensors
 from splitwire_splitter.calibration.examples import Examples
 from splitwire_splitter.calibration.gradients import Gradients
@@ -48,6 +48,16 @@ class Draft:
         part = min(wanted_bytes * 8 / 5 * len(sample) / len(indices), 0.5)
         return int(np.clip(np.quantile(indices, 1 - part), 0, MAX_STEP_INDEX))
 
+    def gain(self, coder: PlaneCoder, step_index: int) -> float:
+        """What restores the coefficients' strength after quantising, each counted in its block's step."""
+        sent = received = 0.0
+        for planes in self.planes[:FEWEST_VIEWS]:
+            for plane, decoded in zip(planes, coder.reconstruct(planes, step_index)[1], strict=True):
+                weighted = plane.coefficients * 0.5**plane.coarseness
+                sent += float((weighted * plane.coefficients).sum())
+                received += float((weighted * decoded.coefficients).sum())
+        return round(min(max(sent / received, 1), MAX_GAIN), 4) if received > 0 else 1.0
+
     def without_idle_components(self, finest_step: int) -> "Draft":
         counts = []
         for planes in zip(*self.planes[:SAMPLE_VIEWS], strict=True):
@@ -80,9 +90,7 @@ def fit_draft(halves: Halves, views: Sequence[View]) -> Draft:
     try:
         examples = _collect(halves, views, Gradients(halves, samples(_CHECKED_VIEWS)))
     except RuntimeUnavailableError as error:
-        logger.info(
-            "estimating sensitivity by forward runs alone, which is slower and costs bytes: %s", str(error)
-        )
+        logger.info("estimating sensitivity by forward runs alone, which is slower: %s", str(error))
         sensitivity = "forward"
     # Outside the handler, whose traceback holds all that the first attempt had collected.
     if sensitivity == "forward":

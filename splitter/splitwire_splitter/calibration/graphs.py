@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from splitwire_common.codecs.bitstream import MAX_COARSENESS, MAX_COEFFICIENT
+from splitwire_common.codecs.bitstream import MAX_COEFFICIENT
 from splitwire_common.files import MemoryStore
 from splitwire_common.fit import Fit, TransformedTensor
 from splitwire_common.manifest import Route
+from splitwire_splitter.calibration.importance import COARSEST
 from splitwire_splitter.calibration.layout import Layout
 from splitwire_splitter.calibration.lossy import TensorCodec
 from splitwire_splitter.calibration.result import Calibration
@@ -76,7 +77,7 @@ def _analyse(builder: GraphBuilder, value: ir.Value, codec: TensorCodec) -> list
         )
     return [
         _to_integers(builder, values, -MAX_COEFFICIENT, MAX_COEFFICIENT, f"{codec.name}.coefficients"),
-        _to_integers(builder, estimate, 0, MAX_COARSENESS, f"{codec.name}.coarseness"),
+        _to_integers(builder, estimate, 0, COARSEST, f"{codec.name}.coarseness"),
         _peak(builder, values, f"{codec.name}.peak"),
     ]
 

@@ -12,8 +12,9 @@ from splitwire_common.detections import Detections
 from splitwire_common.errors import InferenceError
 from splitwire_common.fit import Level, Upload
 from splitwire_common.tensors import Tensors
+from splitwire_splitter.calibration.draft import Draft
 from splitwire_splitter.calibration.halves import Halves
-from splitwire_splitter.calibration.lossy import TensorCodec, planes_of, restored
+from splitwire_splitter.calibration.lossy import planes_of, restored
 from splitwire_splitter.calibration.views import View
 from splitwire_splitter.evaluation.agreement import FOUND_SCORE, agreement, as_labels, in_source
 from splitwire_splitter.evaluation.judge import Delivery
@@ -52,12 +53,14 @@ class HeldOut:
         coders = {tensor.name: LosslessCoder(tensor) for tensor in halves.unfitted}
         self._other_parts = [{name: c.encode(each) for name, c in coders.items()} for each in self._crossings]
 
-    def level(self, codecs: Sequence[TensorCodec], coder: PlaneCoder, step_index: int, task: str) -> Level:
+    def level(self, draft: Draft, coder: PlaneCoder, step_index: int, task: str) -> Level:
+        codecs, gain = draft.codecs, draft.gain(coder, step_index)
+
         def deliver(index: int) -> _Outcome:
             crossing = self._crossings[index]
             size, planes = coder.reconstruct(planes_of(codecs, crossing), step_index)
             try:
-                found = self._detect({**crossing, **restored(codecs, planes)}, self._views[index])
+                found = self._detect({**crossing, **restored(codecs, planes, gain)}, self._views[index])
             # A coarse step can leave features so flat that a net which normalises them divides by zero.
             except InferenceError as error:
                 logger.info("at step %d a held-out frame counts as lost: %s", step_index, error)
@@ -65,7 +68,7 @@ class HeldOut:
             return {FITTED_PART: bytes(size), **self._other_parts[index]}, found
 
         wire_bytes, agreed = self._measure(task, deliver)
-        return Level(step_index=step_index, wire_bytes=wire_bytes, agreement=agreed)
+        return Level(step_index=step_index, gain=gain, wire_bytes=wire_bytes, agreement=agreed)
 
     def uploads(self) -> tuple[Upload, ...]:
         return tuple(self.upload(setting) for setting in _UPLOADS if is_available(setting.codec))

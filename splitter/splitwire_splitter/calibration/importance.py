@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from splitwire_common.codecs.bitstream import MAX_COARSENESS
 from splitwire_common.tensors import Array
 from splitwire_splitter.calibration import small_net
 from splitwire_splitter.calibration.examples import Examples
@@ -14,12 +13,14 @@ from splitwire_splitter.calibration.transform import Transform
 
 _WIDTH = 24
 # A few hundred views teach what objects look like in a few passes. More passes teach the views.
-_PASSES, _FEWEST_STEPS, _BATCH = 4.5, 100, 8
+_PASSES, _FEWEST_STEPS, _BATCH = 7, 60, 8
 # Of the mean importance. No block is worth nothing, since an object may appear in it.
 _FLOOR = 0.02
 # The step falls with this power of the importance.
 _STRENGTH = 0.6
 _AVERAGE_COARSENESS = 6
+# Eight times the average step. Only frames unlike any that the net has seen make it ask for more.
+COARSEST = 12
 
 
 def fit_importance(examples: Examples, transform: Transform) -> tuple[Layer, ...]:
@@ -52,7 +53,7 @@ def fit_importance(examples: Examples, transform: Transform) -> tuple[Layer, ...
 
 
 def coarseness(layers: Sequence[Layer], centred: Array) -> Array:
-    rounded: Array = np.rint(np.clip(small_net.run(layers, centred)[0], 0, MAX_COARSENESS))
+    rounded: Array = np.rint(np.clip(small_net.run(layers, centred)[0], 0, COARSEST))
     return rounded.astype(np.int32)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from splitwire_common.codecs.bitstream import MAX_COEFFICIENT, Plane
+from splitwire_common.codecs.fitted import amplified
 from splitwire_common.progress import Progress
 from splitwire_common.tensors import Array, Tensors
 from splitwire_splitter.calibration.examples import Examples, tensor_weights
@@ -20,9 +21,6 @@ Sensitivity: TypeAlias = Callable[[Tensors, np.random.Generator], list[Array]]
 
 # The strongest component's deviation in fixed point: fine for any step, and 2,048 times below the limit.
 _DEVIATION = MAX_COEFFICIENT >> 11
-# Quantising drops weak detail, and a detector takes weaker features for weaker evidence. That costs more
-# than noise of the same size does, so the synthesis overshoots a little.
-_GAIN = 1.04
 
 
 @dataclass(frozen=True)
@@ -49,9 +47,11 @@ def planes_of(codecs: Sequence[TensorCodec], crossing: Tensors) -> list[Plane]:
     return [codec.plane(codec.transform.layout.to_map(crossing[codec.name])) for codec in codecs]
 
 
-def restored(codecs: Sequence[TensorCodec], planes: Sequence[Plane]) -> dict[str, Array]:
+def restored(codecs: Sequence[TensorCodec], planes: Sequence[Plane], gain: float) -> dict[str, Array]:
     return {
-        codec.name: codec.transform.layout.from_map(codec.transform.synthesise(plane.coefficients))
+        codec.name: codec.transform.layout.from_map(
+            codec.transform.synthesise(amplified(plane.coefficients, gain))
+        )
         for codec, plane in zip(codecs, planes, strict=True)
     }
 
@@ -68,6 +68,6 @@ def fit_codecs(examples: list[Examples], progress: Progress) -> list[TensorCodec
             fits.append((transform, deviation, fit_importance(each, transform)))
     largest = max(deviation * scale for (_, deviation, _), scale in zip(fits, scales, strict=True)) or 1.0
     return [
-        TensorCodec(transform.adjusted(scale=scale * _DEVIATION / largest, gain=_GAIN), importance)
+        TensorCodec(transform.adjusted(scale=scale * _DEVIATION / largest), importance)
         for (transform, _, importance), scale in zip(fits, scales, strict=True)
     ]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from splitwire_common.files import atomic_write, sha256_of
+from splitwire_common.files import atomic_write
 from splitwire_common.fit import Findings
 from splitwire_common.progress import Progress
 from splitwire_common.schema import Record
@@ -32,7 +32,7 @@ class _TensorHeader(Record):
 
 class _Header(Record):
     # Of the weights that it was fitted to.
-    model_digest: str
+    fingerprint: tuple[float, ...]
     cut_names: tuple[str, ...]
     tensors: tuple[_TensorHeader, ...]
     findings: Findings
@@ -53,7 +53,7 @@ def save_calibration(calibration: Calibration, prepared: PreparedModel, path: Pa
             )
         )
     header = _Header(
-        model_digest=_digest(prepared),
+        fingerprint=_fingerprint(prepared),
         cut_names=calibration.cut.names,
         tensors=tuple(tensors),
         findings=calibration.findings,
@@ -73,7 +73,7 @@ def load_calibration(
         arrays = iter([archive[f"arr_{index}"] for index in range(len(archive.files))])
     header, tables = _Header.model_validate_json(next(arrays).tobytes()), next(arrays).tobytes()
     cut = next((cut for cut in cuts if cut.names == header.cut_names), None)
-    if cut is None or header.model_digest != _digest(prepared):
+    if cut is None or not _is_same(header.fingerprint, _fingerprint(prepared)):
         logger.warning(
             "the codec in %s was fitted to other weights or another cut, so it is left out", path.name
         )
@@ -87,9 +87,13 @@ def load_calibration(
     return Calibration(cut, tuple(codecs), tables, header.findings)
 
 
-def _digest(prepared: PreparedModel) -> str:
-    """Of the weights as imported, in any order. Tables that an importer computes can differ between machines
-    in their last bits, so only the large majority counts: the tensors of convolutions."""
+def _fingerprint(prepared: PreparedModel) -> tuple[float, ...]:
+    """The sizes of the weights. A hash would not do: what an importer computes differs between machines in
+    its last bits."""
     arrays = (constant_of(value) for value in prepared.original.graph.initializers.values())
-    hashes = sorted(sha256_of(array.tobytes()) for array in arrays if array is not None and array.ndim == 4)
-    return sha256_of("".join(hashes).encode())
+    floats = (array for array in arrays if array is not None and array.dtype.kind == "f")
+    return tuple(sorted(float(np.abs(array).sum(dtype=np.float64)) for array in floats))
+
+
+def _is_same(fingerprint: Sequence[float], other: Sequence[float]) -> bool:
+    return len(fingerprint) == len(other) and np.allclose(fingerprint, other, rtol=1e-6, atol=0)

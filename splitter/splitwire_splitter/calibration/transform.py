@@ -52,10 +52,10 @@ class Transform:
         features: Array = values[:, : self.layout.map_shape[1], : self.layout.map_shape[2]] + self.mean
         return features
 
-    def adjusted(self, *, scale: float = 1.0, gain: float = 1.0, count: int | None = None) -> "Transform":
-        """`scale` changes the coefficients' unit, `gain` only their synthesis; `count` of them are kept."""
+    def adjusted(self, *, scale: float = 1.0, count: int | None = None) -> "Transform":
+        """`scale` changes the coefficients' unit, and `count` of them are kept."""
         last = self.stages[-1]
-        analysis, synthesis = last.analysis[:count] * scale, last.synthesis[:count] * (gain / scale)
+        analysis, synthesis = last.analysis[:count] * scale, last.synthesis[:count] / scale
         stage = Stage(last.side, analysis.astype(np.float32), synthesis.astype(np.float32))
         return dataclasses.replace(self, stages=(*self.stages[:-1], stage))
 

@@ -12,7 +12,6 @@ from splitwire_common.codecs.bitstream import Plane
 from splitwire_common.images import load_rgb
 from splitwire_common.progress import no_progress
 from splitwire_common.runtimes.onnx_runtime import OnnxRuntime
-from splitwire_splitter.calibration import lossy
 from splitwire_splitter.calibration.calibrate import calibrate_on
 from splitwire_splitter.calibration.draft import coder_for
 from splitwire_splitter.calibration.halves import Halves
@@ -46,10 +45,7 @@ HELD_OUT = [number for number in range(COUNT) if number // 3 % 4 == 2]
 @pytest.fixture(scope="module")
 def bundle(tmp_path_factory):
     folder = tmp_path_factory.mktemp("calibrated")
-    with pytest.MonkeyPatch.context() as patch:
-        # The tiny detector's boxes are linear in its features, so any overshoot caps its agreement.
-        patch.setattr(lossy, "_GAIN", 1.0)
-        return calibrated(spot_finder(folder), save_frames(folder / "frames", map(spots, range(COUNT))))
+    return calibrated(spot_finder(folder), save_frames(folder / "frames", map(spots, range(COUNT))))
 
 
 @pytest.fixture(scope="module")

@@ -202,7 +202,7 @@ def test_a_step_at_which_the_bottom_net_fails_has_no_agreement(tmp_path, monkeyp
         views = views_of(halves, map(spots, range(4)))
         draft, held_out = fit_draft(halves, views), HeldOut(halves, views)
         monkeypatch.setattr(halves, "detect", fail)
-        assert held_out.level(draft.codecs, draft.coder([80])[1], 80, "Trying").agreement == 0
+        assert held_out.level(draft, draft.coder([80])[1], 80, "Trying").agreement == 0
 
 
 @pytest.mark.parametrize("only_mxnet", [False, True])
