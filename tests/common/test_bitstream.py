@@ -281,3 +281,48 @@ def test_the_kernel_releases_the_gil(monkeypatch):
     finally:
         sys.setswitchinterval(interval)
     assert any(outcomes)
+
+
+@pytest.fixture
+def doubler(tmp_path, monkeypatch):
+    """Makes the same small kernel as a new process would, with its cache in `tmp_path`."""
+    from numba.core import config
+
+    from splitwire_common.codecs.bitstream import jit
+
+    monkeypatch.setattr(config, "CACHE_DIR", str(tmp_path))
+
+    def make():
+        def double(number):
+            return 2 * number
+
+        jit._say_once.cache_clear()
+        return jit.kernel(double)
+
+    return make
+
+
+@pytest.mark.parametrize("suffix", ["nbc", "nbi"])
+def test_a_damaged_cache_is_replaced_and_compiling_is_announced(suffix, doubler, tmp_path, caplog):
+    caplog.set_level("INFO", "splitwire_common")
+    assert doubler()(2) == 4
+    assert "compiling the fitted codec" in caplog.text
+    (cached,) = tmp_path.rglob(f"*.{suffix}")
+    cached.write_bytes(b"")
+    assert doubler()(3) == 6
+    assert "is damaged" in caplog.text
+    caplog.clear()
+    assert doubler()(4) == 8
+    assert not caplog.text
+
+
+def test_a_full_disk_does_not_stop_a_kernel(doubler, monkeypatch, caplog):
+    from numba.core import caching
+
+    def refuse(*arguments):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(caching.IndexDataCacheFile, "save", refuse)
+    assert doubler()(2) == 4
+    assert "No space left on device" in caplog.text
+    assert "NUMBA_CACHE_DIR" in caplog.text

@@ -113,7 +113,7 @@ class FittedCoder:
 
 def amplified(coefficients: Array, gain: float) -> Array:
     scaled = np.multiply(coefficients, gain, dtype=np.float32)
-    return np.rint(scaled, out=scaled).astype(np.int32)
+    return np.asarray(np.rint(scaled, out=scaled), np.int32)
 
 
 def _plane_shape(top: Net, name: str) -> tuple[int, int, int]:

@@ -123,7 +123,7 @@ def _split_detr(weights: Path | None, path: Path) -> "Manifest":
 
 
 def _print_jpeg_bytes(rgb: "Array", found: "Detections", manifest: "Manifest") -> None:
-    """Of the best recorded JPEG that is no more faithful than the codec, so that it is not flattered."""
+    """Of the best recorded JPEG that is no more faithful than the codec."""
     from splitwire_common.preprocess import preprocess
     from splitwire_splitter.evaluation.rivals import ImageSetting, round_trip
 
@@ -135,7 +135,7 @@ def _print_jpeg_bytes(rgb: "Array", found: "Detections", manifest: "Manifest") -
     jpeg = max((j for j in jpegs if j.agreement <= agreement), key=lambda j: j.agreement, default=jpegs[0])
     size, _ = round_trip(ImageSetting("jpeg", jpeg.quality, chroma=jpeg.chroma), *preprocess(rgb, spec), spec)
     print(
-        f"  a JPEG of the network's size (quality {jpeg.quality}) has {size:,} bytes, "
+        f"  a JPEG that is no more faithful (quality {jpeg.quality}) has {size:,} bytes, "
         f"{size / found.wire_bytes:.1f} times as many"
     )
 

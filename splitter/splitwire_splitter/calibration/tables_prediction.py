@@ -54,8 +54,10 @@ def fit_prediction(sources: Sequence[Blocks], shape: Shape) -> Prediction:
     # `targets` is a view, so this leaves the residuals in `centred`.
     targets[:, 1:, 1:] -= both @ matrices[0].T.astype(np.float32)
     magnitudes = np.maximum(np.mean(np.abs(centred), axis=(0, 1, 2)), 1)
-    weights, shifts = zip(*map(_to_integers, matrices), strict=True)
-    return Prediction(means, input_shifts, *weights, np.stack(shifts), *_to_scales(magnitudes))
+    (from_both, from_left, from_above), shifts = zip(*map(_to_integers, matrices), strict=True)
+    return Prediction(
+        means, input_shifts, from_both, from_left, from_above, np.stack(shifts), *_to_scales(magnitudes)
+    )
 
 
 def _border_classes(count: int) -> Integers:
@@ -72,7 +74,7 @@ def _fit_means(values: Integers, positions: Integers) -> Integers:
         chosen = by_block[positions == position]
         samples = len(chosen) * len(values)
         means[position] += (chosen.mean(axis=0) - overall) * samples / (samples + _PRIOR_SAMPLES)
-    return np.round(means).astype(np.int32)
+    return np.asarray(np.round(means), np.int32)
 
 
 def _regress(inputs: Floats, targets: Floats) -> NDArray[np.float64]:

@@ -69,7 +69,7 @@ class Observations:
     def point_offsets(self) -> Integers:
         """Each point moves to the mean of the residuals that it stood for."""
         change = self._overshoots * 2 ** (POINT_BITS + UNIT_BITS) / (self._points + 50)
-        return np.clip(np.round(self._tables.point_offsets + change), -31, 31).astype(np.int32)
+        return np.asarray(np.clip(np.round(self._tables.point_offsets + change), -31, 31), np.int32)
 
     def probabilities(self) -> tuple[Integers, Integers]:
         """With their experience. Those that were seldom used stay near what they were."""
@@ -82,7 +82,7 @@ class Observations:
 
 
 def to_fixed_point(weights: NDArray[np.float64]) -> Integers:
-    return np.clip(np.round(weights * 2**WEIGHT_BITS), -(2**15), 2**15 - 1).astype(np.int32)
+    return np.asarray(np.clip(np.round(weights * 2**WEIGHT_BITS), -(2**15), 2**15 - 1), np.int32)
 
 
 def _regress(features: NDArray[np.float64], magnitudes: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -1,12 +1,11 @@
 """The rivals of a split: the picture itself, compressed, for a server that runs the whole model."""
 
-import contextlib
 import io
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
-from PIL import Image, features
+from PIL import Image, ImageFile, features
 
 from splitwire_common.errors import RuntimeUnavailableError
 from splitwire_common.preprocess import Placement
@@ -66,13 +65,11 @@ def compress(setting: ImageSetting, picture: Image.Image) -> bytes:
     if setting.codec == "avif":
         subsampling = "4:0:0" if picture.mode == "L" else subsampling
         return _save(picture, setting, subsampling=subsampling, speed=8, max_threads=1)
+    # Pillow writes such a file into one buffer, which by default is too small for noise at a high quality.
+    ImageFile.MAXBLOCK = max(ImageFile.MAXBLOCK, 4 * picture.width * picture.height)
     # Both decode to the same pixels, and which is smaller depends on the picture.
-    files = []
-    for option in ("optimize", "progressive"):
-        # Pillow's buffer for them is too small for noise at a high quality.
-        with contextlib.suppress(OSError):
-            files.append(_save(picture, setting, subsampling=subsampling, **{option: True}))
-    return min(files, key=len) if files else _save(picture, setting, subsampling=subsampling)
+    options = ("optimize", "progressive")
+    return min((_save(picture, setting, subsampling=subsampling, **{o: True}) for o in options), key=len)
 
 
 def is_available(codec: str) -> bool:
