@@ -36,6 +36,7 @@ stubs: $(VENV)/.dev-installed
 benchmark: $(VENV)/.dev-installed
 	$(BIN)/python benchmarks/split_overhead.py
 	$(BIN)/python -m benchmarks.large_model
+	$(BIN)/python -m benchmarks.fitted_codec
 
 $(BIN)/python:
 	$(PYTHON) scripts/make_venv.py $(VENV)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias, TypeVar
 
 from splitwire_common.codecs import FITTED_PART
-from splitwire_common.codecs.bitstream import PlaneCoder
+from splitwire_common.codecs.bitstream import Plane, PlaneCoder
 from splitwire_common.codecs.lossless import LosslessCoder
 from splitwire_common.detections import Detections
 from splitwire_common.errors import InferenceError
@@ -49,16 +49,20 @@ class HeldOut:
             "Running the held-out frames", lambda i: self._detect(self._crossings[i], views[i])
         )
         self._labels = [as_labels(found, halves.spec) for found in unsplit]
+        self._planes: tuple[Draft, list[list[Plane]]] | None = None
         self.object_count = sum(map(len, self._labels))
         coders = {tensor.name: LosslessCoder(tensor) for tensor in halves.unfitted}
         self._other_parts = [{name: c.encode(each) for name, c in coders.items()} for each in self._crossings]
 
     def level(self, draft: Draft, coder: PlaneCoder, step_index: int, task: str) -> Level:
         codecs, gain = draft.codecs, draft.gain(coder, step_index)
+        if self._planes is None or self._planes[0] is not draft:
+            self._planes = draft, self._each(task, lambda index: planes_of(codecs, self._crossings[index]))
+        sources = self._planes[1]
 
         def deliver(index: int) -> _Outcome:
             crossing = self._crossings[index]
-            size, planes = coder.reconstruct(planes_of(codecs, crossing), step_index)
+            size, planes = coder.reconstruct(sources[index], step_index)
             try:
                 found = self._detect({**crossing, **restored(codecs, planes, gain)}, self._views[index])
             # A coarse step can leave features so flat that a net which normalises them divides by zero.
