@@ -37,9 +37,7 @@ def main() -> None:
         ("encode", level["encode_ms"], fifth_ms, "ms"),
         ("decode, with the synthesis", level["decode_ms"], fifth_ms, "ms"),
     ]
-    print(
-        f"{name} at its default level; the top net takes {curve['top_ms']:.1f} ms, AVIF {curve['avif_ms']:.1f} ms"
-    )
+    print(f"{name}, default level; top net {curve['top_ms']:.1f} ms, AVIF {curve['avif_ms']:.1f} ms")
     cells = [
         (what, f"{found:.1f} {unit}", f"under {limit:.1f} {unit}", f"{found / limit:.2f}")
         for what, found, limit, unit in rows
