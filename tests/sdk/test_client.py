@@ -159,7 +159,7 @@ def test_an_endless_source_is_read_only_a_window_ahead_and_can_be_left(client):
 def test_the_stages_of_successive_frames_overlap(client, monkeypatch):
     """At one moment frame 0 is in the bottom net, 1 in the decoder, 2 in the encoder, 3 in the top net."""
     meeting, all_started = threading.Barrier(4, timeout=30), threading.Event()
-    calls = collections.defaultdict(itertools.count)
+    calls, first_decoding = collections.defaultdict(itertools.count), threading.Event()
 
     def hold(owner, method, stage_of):
         real = getattr(owner, method)
@@ -167,7 +167,13 @@ def test_the_stages_of_successive_frames_overlap(client, monkeypatch):
         def waiting(self, tensors, *rest):
             stage = stage_of(tensors)
             all_started.wait(30)
-            if next(calls[stage]) == ["bottom", "decode", "encode", "top"].index(stage):
+            number = next(calls[stage])
+            # Frame 1 could otherwise reach the decoder first, which would hold frame 0 in its place.
+            if stage == "decode":
+                first_decoding.set()
+            elif (stage, number) == ("top", 1):
+                first_decoding.wait(30)
+            if number == ["bottom", "decode", "encode", "top"].index(stage):
                 meeting.wait()
             return real(self, tensors, *rest)
 
