@@ -20,6 +20,7 @@ from splitwire_cloud.mxnet_symbol import (
     Entry,
     SymbolFile,
     SymbolNode,
+    UnknownOperatorError,
     parse_ints,
 )
 from splitwire_common.errors import BundleError, TensorError
@@ -58,6 +59,11 @@ def _reporting_damage() -> Iterator[None]:
         yield
     except pydantic.ValidationError as error:
         raise damaged(describe(error)) from error
+    except UnknownOperatorError as error:
+        raise BundleError(
+            f"the installed MXNet is too old for this model, or was built without a part that it needs: "
+            f"{error!s:.1000}. Install the MXNet that the model was split with, or use --runtime onnxruntime."
+        ) from error
     except (TensorError, ValueError) as error:
         # The list of expected names could be that of a thousand weights.
         raise damaged(f"{error!s:.1000}") from error

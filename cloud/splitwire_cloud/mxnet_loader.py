@@ -5,15 +5,16 @@ import functools
 import importlib.util
 import logging
 import os
+import re
 import sys
-import tempfile
 import threading
 import warnings
 from typing import Any
 
 import numpy as np
 
-from splitwire_cloud.mxnet_symbol import SymbolNode
+from splitwire_cloud.mxnet_symbol import SymbolNode, UnknownOperatorError
+from splitwire_common.diagnosis import captured_stderr, clash_of_builds, explained, installed_builds
 from splitwire_common.errors import RuntimeUnavailableError
 from splitwire_common.extras import missing_extra
 
@@ -28,7 +29,12 @@ _SETTINGS = {
     "MXNET_SUBGRAPH_VERBOSE": "0",
     # That fusion adds into its second operand's memory, even if another node still has to read it.
     "MXNET_DISABLE_MKLDNN_FUSE_CONV_SUM": "1",
+    # On a GPU it would compile fused kernels at run time, and nothing checks those as the CPU's are checked.
+    "MXNET_USE_FUSION": "0",
+    # It would warn of every cuDNN 8 but the one that it was compiled with.
+    "MXNET_CUDNN_LIB_CHECKING": "0",
 }
+_RELEASE = (1, 9)
 _ENGINE_NOTICE = b"MXNet start using engine"
 _STDERR = 2
 _lock = threading.Lock()
@@ -50,11 +56,8 @@ def _load() -> Any:
 
 
 def _import() -> Any:
-    remedy = "or use --runtime onnxruntime."
     if np.lib.NumpyVersion(np.__version__) >= "2.0.0" and importlib.util.find_spec("mxnet"):
-        raise RuntimeUnavailableError(
-            f"MXNet needs NumPy 1, not {np.__version__}: run pip install 'numpy<2', {remedy}"
-        )
+        raise RuntimeUnavailableError(f"MXNet needs NumPy 1, not {np.__version__}: run pip install 'numpy<2'")
     # MXNet uses this alias, which NumPy 1.24 removed.
     vars(np).setdefault("bool", bool)
     try:
@@ -62,28 +65,37 @@ def _import() -> Any:
             warnings.simplefilter("ignore")
             if sys.version_info >= (3, 12):
                 importlib.import_module("setuptools")  # It provides distutils.
-            return importlib.import_module("mxnet")
+            mx = importlib.import_module("mxnet")
+        version = mx.__version__
     except ModuleNotFoundError as error:
         raise RuntimeUnavailableError(str(missing_extra(error.name or "mxnet", "mxnet"))) from error
-    except (OSError, RuntimeError) as error:
-        raise RuntimeUnavailableError(
-            f"MXNet's library cannot be loaded: {error}. Install what it names (libgomp.so.1 and "
-            f"libquadmath.so.0 come with: apt install libgomp1 libquadmath0), {remedy}"
-        ) from error
+    # Another version, or the mixed files of two builds, can fail in any way.
+    except Exception as error:
+        problems = [
+            f"MXNet cannot be loaded: {explained(str(error))}",
+            clash_of_builds("mxnet"),
+            *map(_wrong_version, installed_builds("mxnet").values()),
+        ]
+        raise RuntimeUnavailableError(". ".join(dict.fromkeys(filter(None, problems)))) from error
+    if problem := _wrong_version(version):
+        raise RuntimeUnavailableError(problem)
+    return mx
+
+
+def _wrong_version(version: str) -> str | None:
+    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    if release in ((), _RELEASE):
+        return None
+    return (
+        f"MXNet {version} is too {'old' if release < _RELEASE else 'new'} for the graphs in a bundle, which "
+        "are written for 1.9. Uninstall it, and install splitwire's 'mxnet' or 'mxnet-cu112' extra"
+    )
 
 
 def _start_engine(mx: Any) -> bool:
     """False if it was running already. Hides the notice that native code prints, and passes on all else."""
-    with tempfile.TemporaryFile() as captured:
-        original = os.dup(_STDERR)
-        try:
-            os.dup2(captured.fileno(), _STDERR)
-            mx.nd.waitall()
-        finally:
-            os.dup2(original, _STDERR)
-            os.close(original)
-        captured.seek(0)
-        lines = captured.readlines()
+    with captured_stderr() as lines:
+        mx.nd.waitall()
     others = [line for line in lines if _ENGINE_NOTICE not in line]
     os.write(_STDERR, b"".join(others))
     return others != lines
@@ -99,7 +111,7 @@ def arity(mx: Any, node: SymbolNode) -> tuple[int, int]:
     library, check = mx.base._LIB, mx.base.check_call
     operator, handle = ctypes.c_void_p(), ctypes.c_void_p()
     if library.NNGetOpHandle(mx.base.c_str(node.op), ctypes.byref(operator)):
-        raise ValueError(f"node {node.name!r} has the unknown operator {node.op!r}")
+        raise UnknownOperatorError(f"node {node.name!r} has the unknown operator {node.op!r}")
     keys, values = mx.base.c_str_array(list(node.attrs)), mx.base.c_str_array(list(node.attrs.values()))
     try:
         check(library.MXSymbolCreateAtomicSymbol(operator, len(keys), keys, values, ctypes.byref(handle)))

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from splitwire_cloud.mxnet_fusion import fuse_silu
+from splitwire_cloud.mxnet_gpu import gpu_context, load_mxnet_for_gpu
 from splitwire_cloud.mxnet_graph import damaged, read_graph
 from splitwire_cloud.mxnet_loader import arity, load_mxnet, reason, set_threads
 from splitwire_cloud.mxnet_symbol import CARRIERS, SymbolFile
@@ -71,15 +72,16 @@ class MxnetRuntime(Runtime):
     is_fused = False
 
     def _open(self, graph: StoredGraph, store: FileStore, options: RuntimeOptions) -> None:
-        self._mx = mx = load_mxnet()
+        gpu_index = options.gpu_index
+        self._mx = mx = load_mxnet() if gpu_index is None else load_mxnet_for_gpu(gpu_index)
         if options.threads is not None:
             set_threads(mx, options.threads)
         self._turn: contextlib.AbstractContextManager[object] = _gpu_lock
-        if options.gpu_index is None:
+        if gpu_index is None:
             self._turn = contextlib.nullcontext() if options.threads == 1 else _blas_lock
         self._executors: OrderedDict[int, _Executor] = OrderedDict()
         with self._turn:
-            self._context = _context(mx, options)
+            self._context = mx.cpu() if gpu_index is None else gpu_context(mx, gpu_index)
             checked = read_graph(self.net, graph, store, functools.partial(arity, mx))
             self._outputs = checked.outputs
             try:
@@ -98,7 +100,7 @@ class MxnetRuntime(Runtime):
                 }
             except mx.MXNetError as error:
                 raise RuntimeUnavailableError(f"mxnet cannot load the weights: {reason(error)}") from error
-            if options.gpu_index is None and mx.runtime.Features().is_enabled("MKLDNN"):
+            if gpu_index is None and mx.runtime.Features().is_enabled("MKLDNN"):
                 self._fuse(checked.symbol)
         if self.is_fused and not any(_BLAS_OPS.search(node.op) for node in checked.symbol.nodes):
             self._turn = contextlib.nullcontext()
@@ -176,26 +178,6 @@ class MxnetRuntime(Runtime):
             self._symbol, self._executors[1], self.is_fused = fused, executor, True
         else:
             _log.warning("MXNet's operator fusion %s, so this net runs without it, more slowly", problem)
-
-
-def _context(mx: Any, options: RuntimeOptions) -> Any:
-    if options.gpu_index is None:
-        return mx.cpu()
-    try:
-        if not mx.runtime.Features().is_enabled("CUDA"):
-            problem = "this is its build for the CPU"
-        elif options.gpu_index >= (count := mx.context.num_gpus()):
-            problem = f"it finds {count} GPUs"
-        else:
-            # Only running a kernel shows whether the build has code for this GPU.
-            (mx.nd.ones(1, mx.gpu(options.gpu_index)) + 1).asnumpy()
-            return mx.gpu(options.gpu_index)
-    except mx.MXNetError as error:
-        problem = reason(error)
-    raise RuntimeUnavailableError(
-        f"mxnet cannot use {options.device}: {problem}. It needs the mxnet-cu112 package, CUDA 11 and a GPU "
-        "older than the H100. Use --device cpu to run without a GPU."
-    )
 
 
 def _shape(spec: TensorSpec, batch: int) -> tuple[int, ...]:

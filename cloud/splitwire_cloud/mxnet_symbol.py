@@ -34,6 +34,10 @@ _VERSION = 10901
 Entry: TypeAlias = tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt]
 
 
+class UnknownOperatorError(ValueError):
+    """The installed MXNet has no operator of that name."""
+
+
 def escape(name: str) -> str:
     """Percent-encoding, because MXNet's JSON reader knows no Unicode escapes."""
     return urllib.parse.quote(name, safe="/:")

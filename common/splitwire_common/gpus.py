@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from splitwire_common.errors import RuntimeUnavailableError
@@ -10,6 +11,7 @@ _LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 # Values of CUdevice_attribute.
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 _IN_CONTAINERS = "start a container with --runtime nvidia or --gpus all"
+NO_DRIVER = f"there is no NVIDIA driver ({_LIBRARY} cannot be loaded). Install it, or {_IN_CONTAINERS}"
 # By value of CUresult.
 _PROBLEMS = {
     34: f"{_LIBRARY} is the toolkit's stub, not the driver. Take the stubs folder out of LD_LIBRARY_PATH",
@@ -21,6 +23,20 @@ _PROBLEMS = {
 
 class NoDriverError(RuntimeUnavailableError):
     """The driver's library is not installed at all."""
+
+
+class GpuUnavailableError(RuntimeUnavailableError):
+    """Everything that keeps one runtime, or several, off a GPU. Each problem comes with its remedy."""
+
+    def __init__(self, runtimes: str, device: str, problems: Iterable[str]) -> None:
+        distinct = list(dict.fromkeys(problem.rstrip(".") for problem in problems))
+        # A library's own complaint about the driver ends in the same words as ours.
+        self.problems = [p for p in distinct if not any(p != other and p in other for other in distinct)]
+        numbered = [f"({number}) {problem}" for number, problem in enumerate(self.problems, 1)]
+        self.reasons = ". ".join(numbered if len(numbered) > 1 else self.problems)
+        super().__init__(
+            f"{runtimes} cannot use {device}: {self.reasons}. Use --device cpu to run without a GPU."
+        )
 
 
 @dataclass(frozen=True)
@@ -38,15 +54,22 @@ class Driver:
     cuda_version: tuple[int, int]
     gpus: tuple[Gpu, ...]
 
+    def gpu(self, index: int) -> Gpu:
+        """Raises RuntimeUnavailableError."""
+        if index >= len(self.gpus):
+            raise RuntimeUnavailableError(f"the NVIDIA driver finds only {self.list_gpus()}")
+        return self.gpus[index]
+
+    def list_gpus(self) -> str:
+        return "; ".join(f"gpu:{index}, {gpu}" for index, gpu in enumerate(self.gpus))
+
 
 def query_driver() -> Driver:
     """Raises RuntimeUnavailableError, with the cause and its remedy, unless there is a GPU."""
     try:
         cuda = ctypes.CDLL(_LIBRARY)
     except OSError as error:
-        raise NoDriverError(
-            f"there is no NVIDIA driver ({_LIBRARY} cannot be loaded). Install it, or {_IN_CONTAINERS}"
-        ) from error
+        raise NoDriverError(NO_DRIVER) from error
 
     def call(function: str, *arguments: object) -> None:
         if status := getattr(cuda, function)(*arguments):

@@ -7,13 +7,18 @@ import numpy as np
 
 from splitwire_common.errors import RuntimeUnavailableError
 from splitwire_common.files import Content, FileStore
+from splitwire_common.gpus import GpuUnavailableError
 from splitwire_common.net import ONNX, StoredGraph
 from splitwire_common.runtimes.base import Runtime, RuntimeOptions
+from splitwire_common.runtimes.onnx_cuda import (
+    CUDA,
+    FATAL_ONLY,
+    RECORD_PLACEMENT,
+    cuda_provider,
+    log_nodes_on_cpu,
+)
 from splitwire_common.runtimes.onnx_graph import read_onnx_graph, weight_files, with_weights_inside
 from splitwire_common.tensors import Array, Tensors
-
-_CUDA = "CUDAExecutionProvider"
-_FATAL_ONLY = 4
 
 
 def open_session(
@@ -28,7 +33,7 @@ def open_session(
 
     settings = onnxruntime.SessionOptions()
     # Its errors reach the caller as exceptions, so logging them would say everything twice.
-    settings.log_severity_level = _FATAL_ONLY
+    settings.log_severity_level = FATAL_ONLY
     settings.intra_op_num_threads = options.threads or 0
     # Threads that spin between frames take the cores from the other stages of the pipeline.
     settings.add_session_config_entry("session.force_spinning_stop", "1")
@@ -42,20 +47,20 @@ def open_session(
         # Such a session runs once or twice, so an arena would only hold on to memory.
         settings.enable_cpu_mem_arena = False
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    on_gpu = options.gpu_index is not None
-    no_gpu = RuntimeUnavailableError(
-        f"onnxruntime cannot use {options.device}: it needs the onnxruntime-gpu package, "
-        "CUDA and a driver. Use --device cpu to run without a GPU."
-    )
-    if on_gpu and _CUDA not in onnxruntime.get_available_providers():
-        raise no_gpu
-    providers = [(_CUDA, {"device_id": options.gpu_index})] if on_gpu else ["CPUExecutionProvider"]
+    provider: object = "CPUExecutionProvider"
+    if options.gpu_index is not None:
+        provider = cuda_provider(options.gpu_index)
+        settings.add_session_config_entry(RECORD_PLACEMENT, "1")
     try:
-        session = onnxruntime.InferenceSession(model, settings, providers=providers, enable_fallback=0)
+        session = onnxruntime.InferenceSession(model, settings, providers=[provider], enable_fallback=0)
     except Exception as error:  # Its exception classes share no other base.
         raise RuntimeUnavailableError(f"onnxruntime cannot load the graph: {error}") from error
-    if on_gpu and _CUDA not in session.get_providers():
-        raise no_gpu
+    if options.gpu_index is not None:
+        if CUDA not in session.get_providers():
+            raise GpuUnavailableError(
+                "onnxruntime", options.device, ["it dropped its CUDA provider for this net"]
+            )
+        log_nodes_on_cpu(session)
     return session
 
 
