@@ -48,14 +48,15 @@ def rewritten(source, target, change):
     return target
 
 
-def square_finder(folder, name="squares", gain=40.0):
+def square_finder(folder, name="squares", gain=40.0, loudness=1.0):
     """A bundle that reports each 8x8 cell which is pure red (class 0) or pure blue (class 1).
 
     Its right answers follow from the picture, and a cell's score tells its brightness.
+    A pure cell crosses the cut as `loudness`.
     """
     redness_and_blueness = np.array([[1, -1, -1], [-1, -1, 1]], np.float32)[:, :, None, None]
     head = np.zeros((7, 2, 1, 1), np.float32)
-    head[4, :] = head[5, 0] = head[6, 1] = gain
+    head[4, :] = head[5, 0] = head[6, 1] = gain / loudness
     model = save_model(
         folder / f"{name}.onnx",
         f"""squares (float[1,3,{SIDE},{SIDE}] image) => (float[1,16,7] output) {{
@@ -68,7 +69,7 @@ def square_finder(folder, name="squares", gain=40.0):
             rows = Reshape(joined, shape)
             output = Transpose <perm = [0, 2, 1]> (rows)
         }}""",
-        average=np.tile(redness_and_blueness / 64, (1, 1, 8, 8)),
+        average=np.tile(redness_and_blueness * loudness / 64, (1, 1, 8, 8)),
         head=head,
         bias=np.array([0.5, 0.5, 0, 0, -20, -20, -20], np.float32),
         sizes=np.array([4, 3]),

@@ -1,5 +1,7 @@
 """What every runtime must do alike."""
 
+import contextlib
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,17 +12,30 @@ from splitwire_cloud.mxnet_runtime import MxnetRuntime
 from splitwire_common.errors import BundleError, InferenceError, RuntimeUnavailableError, TensorError
 from splitwire_common.runtimes.base import RuntimeOptions
 from splitwire_common.runtimes.onnx_runtime import OnnxRuntime
+from splitwire_edge.tensorrt.runtime import TensorRtRuntime
+from splitwire_edge.tensorrt.settings import EngineSettings
 from tests.mxnet_support import ONE_THREAD, assert_same, make_model, node, noise, require_mxnet, stored
+from tests.tensorrt_support import BACK_ENDS, back_end
 
 FRAME = noise(1, 16, 6, 5)
 WEIGHT = noise(24, 16, 1, 1)
 
 
-@pytest.fixture(params=[OnnxRuntime, MxnetRuntime], ids=lambda runtime: runtime.name)
+class BatchingTensorRt(TensorRtRuntime):
+    def __init__(self, net, store, options):
+        super().__init__(net, store, options, EngineSettings(max_batch=4))
+
+
+@pytest.fixture(params=["onnxruntime", "mxnet", *BACK_ENDS])
 def runtime_class(request):
-    if request.param is MxnetRuntime:
+    if request.param == "onnxruntime":
+        yield OnnxRuntime
+    elif request.param == "mxnet":
         require_mxnet()
-    return request.param
+        yield MxnetRuntime
+    else:
+        with back_end(request.param):
+            yield BatchingTensorRt
 
 
 @pytest.fixture
@@ -59,7 +74,8 @@ def test_tensors_go_by_name_whatever_the_manifests_order(runtime_class):
     inputs = {"a": noise(1, 3), "b": noise(1, 3, seed=1)}
     net, store = stored(make_model([node("Sub", "a b", "d"), node("Mul", "a b", "p")], inputs, ["d", "p"]))
     net = net.model_copy(update={"inputs": net.inputs[::-1], "outputs": net.outputs[::-1]})
-    found = runtime_class(net, store, ONE_THREAD).run(inputs)
+    with contextlib.closing(runtime_class(net, store, ONE_THREAD)) as runtime:
+        found = runtime.run(inputs)
     assert_same(found, {"d": inputs["a"] - inputs["b"], "p": inputs["a"] * inputs["b"]})
 
 
@@ -107,6 +123,20 @@ def test_batches_of_changing_size_leave_nothing_behind(open_model):
         assert_same(runtime.run({"x": x}), layer_result(x))
 
 
+def test_frames_in_flight_keep_apart(open_model):
+    runtime = open_model(layer())
+    frames = [noise(1 + seed // 4, 16, 6, 5, seed=seed) for seed in range(7)]
+    reused, pending, found = np.empty_like(frames[-1]), [], []
+    for x in frames:
+        reused[: len(x)] = x
+        pending.append(runtime.start({"x": reused[: len(x)]}))
+        if len(pending) == runtime.frames_in_flight:
+            found.append(pending.pop(0)())
+    found += [finish() for finish in pending]
+    for outputs, x in zip(found, frames, strict=True):
+        assert_same(outputs, layer_result(x))
+
+
 def test_net_without_a_batch_axis_refuses_a_batch(open_model):
     runtime = open_model(make_model([node("Transpose", "x", "y")], {"x": noise(1, 3)}, ["y"]))
     with pytest.raises(TensorError, match="2x3; expected float32 1x3"):
@@ -146,7 +176,12 @@ def test_inputs_may_lie_anyhow_in_memory(open_model, x):
 def test_integers_keep_every_bit(open_model):
     inputs = {"big": np.array([[2**62 + 1, -3]]), "pixels": np.array([[0, 255]], "uint8")}
     nodes = [node("Cast", "pixels", "wide", to=TensorProto.INT64), node("Add", "big wide", "y")]
-    assert_same(open_model(make_model(nodes, inputs, ["y"])).run(inputs), {"y": np.array([[2**62 + 1, 252]])})
+    runtime = open_model(make_model(nodes, inputs, ["y"]))
+    if runtime.name == "tensorrt" and sys.modules["tensorrt"].__version__.startswith("8."):
+        with pytest.raises(TensorError, match="'big' needs 64 bits"):
+            runtime.run(inputs)
+        inputs["big"][0, 0] = 2**31 - 1
+    assert_same(runtime.run(inputs), {"y": np.array([[inputs["big"][0, 0], 252]])})
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "float64", "bool", "uint8", "int16", "int64"])
@@ -166,7 +201,9 @@ def test_scalars_constant_outputs_and_unused_inputs(open_model):
 
 @pytest.mark.parametrize("op_type", ["Gather", "GatherElements"])
 @pytest.mark.parametrize("index", [3, -4])
-def test_a_failing_frame_leaves_the_runtime_usable(open_model, op_type, index):
+def test_a_failing_frame_leaves_the_runtime_usable(open_model, op_type, index, request):
+    if request.node.get_closest_marker("gpu"):
+        pytest.skip("a GPU does not check indices")
     inputs = {"x": noise(2, 3), "i": np.array([[0, -1]])}
     runtime = open_model(make_model([node(op_type, "x i", "y", axis=1)], inputs, ["y"]))
     expected = runtime.run(inputs)
@@ -216,7 +253,7 @@ def test_damaged_graph_is_refused(runtime_class):
 
 
 def test_absent_gpu_is_refused_not_swapped(runtime_class):
-    with pytest.raises(RuntimeUnavailableError, match=r"cannot use gpu:99.*--device cpu"):
+    with pytest.raises(RuntimeUnavailableError, match=r"cannot use gpu:99.*(--device cpu|last GPU here)"):
         runtime_class(*stored(layer()), RuntimeOptions(device="gpu:99"))
 
 

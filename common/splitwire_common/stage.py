@@ -1,13 +1,15 @@
 """The threads that do a frame's blocking work for an event loop."""
 
 import asyncio
+import collections
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeAlias, TypeVar
 
-from splitwire_common.runtimes.base import Runtime
+from splitwire_common.runtimes.base import Pending, Runtime
 from splitwire_common.tensors import Array, Tensors
+from splitwire_common.threads import large_stacks
 
 T = TypeVar("T")
 
@@ -18,6 +20,9 @@ class Stage:
     def __init__(self, name: str) -> None:
         self.name = name
         self._executor = ThreadPoolExecutor(1, f"splitwire-{name}")
+        with large_stacks():
+            # The first job starts the thread.
+            self._executor.submit(lambda: None)
 
     async def run(self, work: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._executor, work, *arguments)
@@ -29,6 +34,7 @@ class Stage:
 
 # A stage, and the work that it does on the result of the step before.
 Step: TypeAlias = tuple[Stage, Callable[[Any], Any]]
+_Outcome: TypeAlias = Future[dict[str, Array]]
 
 
 class RuntimeStage(Stage):
@@ -38,6 +44,7 @@ class RuntimeStage(Stage):
         super().__init__(name)
         self._runtime: Runtime | None = None
         self._frames_under_way = 0
+        self._waiting: collections.deque[tuple[Tensors, dict[str, float], _Outcome]] = collections.deque()
 
     async def open(self, open_runtime: Callable[[], Runtime]) -> None:
         def open_and_warm_up() -> None:
@@ -70,12 +77,14 @@ class RuntimeStage(Stage):
                 timings_ms[stage.name] = (time.perf_counter() - start) * 1000
             return result
 
-        steps = [*before, (self, self._infer), *after]
         self._frames_under_way += 1
         try:
             if self._frames_under_way == 1 and not in_order:
-                return await self.run(work_through, steps, value)
-            for step in steps:
+                return await self.run(work_through, [*before, (self, self._opened.run), *after], value)
+            for step in before:
+                value = await step[0].run(work_through, [step], value)
+            value = await self._infer(value, timings_ms)
+            for step in after:
                 value = await step[0].run(work_through, [step], value)
             return value
         finally:
@@ -85,6 +94,31 @@ class RuntimeStage(Stage):
         self._executor.submit(lambda: self._runtime.close() if self._runtime else None)
         super().close()
 
-    def _infer(self, inputs: Tensors) -> dict[str, Array]:
+    @property
+    def _opened(self) -> Runtime:
         assert self._runtime is not None, "the stage is opened before it gets frames"
-        return self._runtime.run(inputs)
+        return self._runtime
+
+    async def _infer(self, inputs: Tensors, timings_ms: dict[str, float]) -> dict[str, Array]:
+        outcome: _Outcome = Future()
+        self._waiting.append((inputs, timings_ms, outcome))
+        self._executor.submit(self._work_off)
+        return await asyncio.wrap_future(outcome)
+
+    def _work_off(self) -> None:
+        """Keeps as many of the waiting frames in flight as the runtime can take, and ends them in order."""
+        in_flight: collections.deque[tuple[Pending, float, dict[str, float], _Outcome]] = collections.deque()
+        while self._waiting or in_flight:
+            try:
+                if self._waiting and len(in_flight) < self._opened.frames_in_flight:
+                    inputs, timings_ms, outcome = self._waiting.popleft()
+                    if outcome.set_running_or_notify_cancel():
+                        start = time.perf_counter()
+                        in_flight.append((self._opened.start(inputs), start, timings_ms, outcome))
+                else:
+                    pending, start, timings_ms, outcome = in_flight.popleft()
+                    outputs = pending()
+                    timings_ms[self.name] = (time.perf_counter() - start) * 1000
+                    outcome.set_result(outputs)
+            except Exception as error:
+                outcome.set_exception(error)

@@ -19,9 +19,9 @@ from splitwire_common.wire.settings import KEEPALIVE, Keepalive, client_options,
 from splitwire_edge.cache import FileCache
 from splitwire_edge.fetch import Fetcher, ModelVersion
 from splitwire_edge.pipeline import Pipeline
+from splitwire_edge.runtime_choice import EDGE_RUNTIMES
+from splitwire_edge.tensorrt.settings import EngineSettings
 from splitwire_edge.uplink import Uplink
-
-EDGE_RUNTIMES = ("auto", "tensorrt", "onnxruntime")
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,11 @@ class ConnectionConfig:
     cache_dir: Path
     keepalive: Keepalive = KEEPALIVE
     progress: Progress = no_progress
+    precision: str = "fp32"
+
+    @property
+    def engine_settings(self) -> EngineSettings:
+        return EngineSettings(self.precision, self.cache_dir, self.progress)
 
     def __post_init__(self) -> None:
         split_address(self.address)
@@ -47,6 +52,10 @@ class ConnectionConfig:
             raise UsageError(f"window must be at least 1, not {self.window}")
         if self.runtime not in EDGE_RUNTIMES:
             raise UsageError(f"the edge runtime is one of {', '.join(EDGE_RUNTIMES)}, not {self.runtime!r}")
+        if self.engine_settings.precision != "fp32" and self.runtime == "onnxruntime":
+            raise UsageError(
+                f"the precision {self.precision} needs the edge runtime tensorrt, not onnxruntime"
+            )
         for name, seconds in (("timeout_s", self.timeout_s), ("connect_timeout_s", self.connect_timeout_s)):
             if not 0 < seconds < 1e6:
                 raise UsageError(
@@ -147,7 +156,7 @@ class Connection:
             on_failure.push_async_callback(uplink.close)
             pipeline = Pipeline(version, route_index, uplink, config.window)
             on_failure.push_async_callback(pipeline.close)
-            await pipeline.open(store, config.runtime, config.runtime_options)
+            await pipeline.open(store, config.runtime, config.runtime_options, config.engine_settings)
             await uplink.wait_until_open(config.connect_timeout_s)
             on_failure.pop_all()
         self._pipeline = pipeline

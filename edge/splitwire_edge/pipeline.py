@@ -1,8 +1,8 @@
 """The way of a frame on the edge: prepare, top net, encode, uplink."""
 
 import asyncio
+import dataclasses
 import functools
-import logging
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,21 +10,20 @@ from typing import Any
 from splitwire_common.codecs import Codec, resolve_level
 from splitwire_common.codecs.bitstream import History
 from splitwire_common.detections import Detections
-from splitwire_common.errors import RuntimeUnavailableError, ServerError, UsageError
+from splitwire_common.errors import ServerError, UsageError
 from splitwire_common.files import FileStore
 from splitwire_common.images import ChannelOrder, ImageLike, load_rgb
 from splitwire_common.preprocess import Placement, preprocess
 from splitwire_common.runtimes.base import RuntimeOptions
-from splitwire_common.runtimes.onnx_runtime import OnnxRuntime
 from splitwire_common.stage import RuntimeStage, Stage, Step
 from splitwire_common.tensors import Array, Tensors
 from splitwire_common.wire import inference_pb2 as pb
 from splitwire_common.wire import messages
 from splitwire_edge.chains import Chain
 from splitwire_edge.fetch import ModelVersion
+from splitwire_edge.runtime_choice import open_edge_runtime
+from splitwire_edge.tensorrt.settings import EngineSettings
 from splitwire_edge.uplink import Chained, Reply, Uplink
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -49,15 +48,23 @@ class Pipeline:
         self._window = asyncio.Semaphore(window)
         self._route = version.manifest.routes[route_index]
         self._top, self._encode = RuntimeStage("top"), Stage("encode")
+        self._is_closed = False
 
-    async def open(self, store: FileStore, runtime: str, options: RuntimeOptions) -> None:
-        if runtime == "tensorrt":
-            raise RuntimeUnavailableError("this splitwire has no TensorRT runtime; use onnxruntime or auto")
-        self._codec = await self._encode.run(Codec, self.version.manifest, self._route, store)
+    async def open(
+        self, store: FileStore, runtime: str, options: RuntimeOptions, settings: EngineSettings
+    ) -> None:
+        def progress(task: str, done: int, total: int) -> None:
+            # The process cannot exit while an engine is being built, and that takes minutes.
+            if self._is_closed:
+                raise UsageError("the client is closed")
+            settings.progress(task, done, total)
+
+        manifest, stoppable = self.version.manifest, dataclasses.replace(settings, progress=progress)
+        self._codec = await self._encode.run(Codec, manifest, self._route, store)
+        await self._top.open(
+            lambda: open_edge_runtime(runtime, manifest, self._route, store, options, stoppable)
+        )
         await self._encode.run(functools.partial(self._codec.warm_up, decoder=False))
-        await self._top.open(lambda: OnnxRuntime(self._route.top, store, options))
-        reason = "as asked" if runtime != "auto" else "the only edge runtime here"
-        logger.info("%s: the top net runs in onnxruntime on cpu (%s)", self.version.name, reason)
 
     def resolve_level(self, level: int | None) -> int:
         return resolve_level(self._route, level)
@@ -112,6 +119,7 @@ class Pipeline:
         return messages.tensors_from_wire(result.tensors)
 
     async def close(self) -> None:
+        self._is_closed = True
         await self.uplink.close()
         self._top.close()
         self._encode.close()

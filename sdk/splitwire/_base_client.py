@@ -42,6 +42,7 @@ class BaseClient:
         codec: str | None = None,
         level: int | None = None,
         edge_runtime: str = "auto",
+        precision: str = "fp32",
         threads: int | None = None,
         timeout_s: float = 30.0,
         connect_timeout_s: float = 5.0,
@@ -57,14 +58,15 @@ class BaseClient:
             model: The bundle's stem on the server. Not needed if it serves only one.
             codec: "fitted", "int8" or "lossless". By default the best that the bundle has.
             level: For the fitted codec, from 1 (fewest bytes) up. By default the bundle's own choice.
-            edge_runtime: "auto" or "onnxruntime".
-            threads: The top net's compute threads. By default one for each core.
+            edge_runtime: "tensorrt", "onnxruntime", or "auto" for TensorRT wherever it works.
+            precision: "fp32", or "fp16", which needs TensorRT.
+            threads: The top net's compute threads on a CPU. By default one for each core.
             timeout_s: How long an encoded frame may wait for its answer, reconnects included.
             connect_timeout_s: How long a server that refuses connections is tried at the start.
             window: How many frames are under way at once. Further calls wait their turn.
             bundle: A local copy of the bundle. Then nothing is downloaded, and the server must have the same.
-            cache_dir: Where the downloaded top net is kept.
-            progress: Called during that download with the task, the bytes done and their total.
+            cache_dir: Where the downloaded top net and its engines are kept.
+            progress: Called during a download or build with the task, the work done and its total, or 0.
         """
         self._window = window
         self._connection = Connection(
@@ -75,6 +77,7 @@ class BaseClient:
                 codec=codec,
                 level=level,
                 runtime=edge_runtime,
+                precision=precision,
                 runtime_options=RuntimeOptions(threads=threads),
                 timeout_s=timeout_s,
                 connect_timeout_s=connect_timeout_s,

@@ -1,9 +1,11 @@
 """What every runtime does, whatever library executes the graph."""
 
 import abc
+import contextlib
 import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, TypeAlias
 
 import numpy as np
 
@@ -17,6 +19,9 @@ from splitwire_common.errors import (
 from splitwire_common.files import FileStore
 from splitwire_common.net import Net, StoredGraph
 from splitwire_common.tensors import Array, Tensors, check_tensors
+
+# Waits for a frame that was started, and gives its outputs. It is called once.
+Pending: TypeAlias = Callable[[], dict[str, Array]]
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,8 @@ class Runtime(abc.ABC):
 
     name: ClassVar[str]
     graph_format: ClassVar[str]
+    # How many frames may be started before the first of them is waited for.
+    frames_in_flight: ClassVar[int] = 1
 
     def __init__(self, net: Net, store: FileStore, options: RuntimeOptions) -> None:
         if self.graph_format not in net.graphs:
@@ -55,16 +62,22 @@ class Runtime(abc.ABC):
 
     def run(self, inputs: Tensors) -> dict[str, Array]:
         """Returns new arrays, which later runs leave alone. Raises TensorError or InferenceError."""
+        return self.start(inputs)()
+
+    def start(self, inputs: Tensors) -> Pending:
+        """The first half of `run`. When it returns, the inputs' memory is the caller's again."""
         batch = self._batch_size(inputs)
         check_tensors(inputs, self.net.inputs, batch)
-        try:
-            outputs = self._run(inputs)
-        except SplitwireError:
-            raise
-        except Exception as error:
-            raise InferenceError(f"{self.name} failed: {error}") from error
-        check_tensors(outputs, self.net.outputs, batch)
-        return outputs
+        with self._own_errors():
+            pending = self._start(inputs)
+
+        def finish() -> dict[str, Array]:
+            with self._own_errors():
+                outputs = pending()
+            check_tensors(outputs, self.net.outputs, batch)
+            return outputs
+
+        return finish
 
     def warm_up(self) -> None:
         """Pays for lazy initialisation before the first real frame does."""
@@ -77,6 +90,19 @@ class Runtime(abc.ABC):
         if len(first) == 0:
             raise TensorError(f"tensor {self.net.inputs[0].name!r} holds a batch of no frames")
         return len(first)
+
+    @contextlib.contextmanager
+    def _own_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except SplitwireError:
+            raise
+        except Exception as error:
+            raise InferenceError(f"{self.name} failed: {error}") from error
+
+    def _start(self, inputs: Tensors) -> Pending:
+        outputs = self._run(inputs)
+        return lambda: outputs
 
     @abc.abstractmethod
     def _open(self, graph: StoredGraph, store: FileStore, options: RuntimeOptions) -> None: ...

@@ -41,7 +41,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--nms-iou", type=fraction, metavar="T", help="(default: the spec's)")
     parser.add_argument("--json", action="store_true", help="print one JSON line a frame")
     parser.add_argument("--draw", type=Path, metavar="DIR", help="save annotated pictures here")
-    parser.add_argument("--edge-runtime", choices=("auto", "tensorrt", "onnxruntime"), default="auto")
+    parser.add_argument(
+        "--edge-runtime",
+        choices=("auto", "tensorrt", "onnxruntime"),
+        default="auto",
+        help="auto takes tensorrt wherever it works",
+    )
+    parser.add_argument(
+        "--precision", choices=("fp32", "fp16"), default="fp32", help="of the TensorRT engine (default: fp32)"
+    )
     parser.add_argument(
         "--threads", type=positive_integer, metavar="N", help="compute threads for the top net"
     )
@@ -80,6 +88,7 @@ def run(args: argparse.Namespace) -> int:
             codec=args.codec,
             level=args.level,
             edge_runtime=args.edge_runtime,
+            precision=args.precision,
             threads=args.threads,
             timeout_s=args.timeout,
             bundle=args.bundle,

@@ -1,0 +1,1 @@
+"""The top net as a TensorRT engine. Nothing here loads TensorRT or CUDA before it is opened."""

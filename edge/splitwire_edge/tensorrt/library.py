@@ -1,0 +1,68 @@
+"""Loads TensorRT, and hears what it logs: most of its calls fail with nothing but None or False."""
+
+import collections
+import functools
+import importlib
+import logging
+import threading
+from typing import Any
+
+from splitwire_common.errors import RuntimeUnavailableError
+
+logger = logging.getLogger(__name__)
+
+_OLDEST_VERSION = (8, 6)
+_KEPT_ERRORS = 3
+_lock = threading.Lock()
+
+
+def load_tensorrt() -> Any:
+    """The `tensorrt` module. Raises RuntimeUnavailableError."""
+    try:
+        trt = importlib.import_module("tensorrt")
+    except (ImportError, OSError) as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "tensorrt":
+            raise RuntimeUnavailableError(
+                "TensorRT is not installed. On a Jetson it comes with JetPack, "
+                "and a virtual environment needs --system-site-packages to see it"
+            ) from error
+        raise RuntimeUnavailableError(f"TensorRT cannot be loaded: {error}") from error
+    version = getattr(trt, "__version__", None)
+    if version is None:
+        raise RuntimeUnavailableError(f"{trt} has no version, so it is not NVIDIA's TensorRT")
+    if tuple(map(int, version.split(".")[:2])) < _OLDEST_VERSION:
+        raise RuntimeUnavailableError(f"TensorRT {version} is too old. It takes 8.6 or later (JetPack 6)")
+    return trt
+
+
+class Log:
+    """TensorRT calls `listener` from any of its threads."""
+
+    def __init__(self, trt: Any) -> None:
+        errors: collections.deque[str] = collections.deque(maxlen=_KEPT_ERRORS)
+        serious = (trt.ILogger.Severity.INTERNAL_ERROR, trt.ILogger.Severity.ERROR)
+
+        class Listener(trt.ILogger):  # type: ignore[misc]
+            def log(self, severity: Any, msg: str) -> None:
+                logger.debug("TensorRT: %s", msg)
+                if severity in serious:
+                    errors.append(msg)
+
+        self.listener, self._errors = Listener(), errors
+
+    def take_errors(self) -> str:
+        """The last few since the call before."""
+        errors = self._errors.copy()
+        self._errors.clear()
+        return "; ".join(" ".join(error.split())[:400] for error in errors) or "it logged no reason"
+
+
+def log_of(trt: Any) -> Log:
+    """One for the process, since TensorRT keeps the first logger that it is given."""
+    with _lock:
+        return _log_of(trt)
+
+
+@functools.cache
+def _log_of(trt: Any) -> Log:
+    return Log(trt)
