@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from splitwire_splitter.calibration.check import check_fitted_route
 from splitwire_splitter.calibration.graphs import fitted_route
 from splitwire_splitter.calibration.result import Calibration, Calibrator
 from splitwire_splitter.graph.batching import free_batch_axis
-from splitwire_splitter.graph.cuts import Cut, allowed_cuts, fewest_values
+from splitwire_splitter.graph.cuts import Cut, allowed_cuts, best_cut
 from splitwire_splitter.graph.features import feature_maps
 from splitwire_splitter.graph.halves import bottom_half, top_half
 from splitwire_splitter.graph.quantise import quantise_outputs
@@ -23,6 +24,8 @@ from splitwire_splitter.onnx_export import onnx_net
 from splitwire_splitter.parity import check_route, checked_bottom, run_top, run_whole
 from splitwire_splitter.prepare import ModelSource, PreparedModel, prepare
 from splitwire_splitter.whole import store_whole
+
+logger = logging.getLogger(__name__)
 
 _STEPS = 5
 _EXAMPLE_SIDE = 640
@@ -46,7 +49,14 @@ def split_model(
     finder = prepared.cuts
     cuts = [finder.at(cut_names)] if cut_names else allowed_cuts(finder.legal_cuts(), max_edge_share)
     calibration = calibrate(prepared, cuts, progress) if calibrate else None
-    cut = calibration.cut if calibration else fewest_values(cuts)
+    cut = calibration.cut if calibration else best_cut(cuts)
+    if cut.obstacle:
+        advice = (
+            "`splitwire inspect` shows which cuts TensorRT builds"
+            if cut_names
+            else "No suitable cut within --max-edge-share does better"
+        )
+        logger.warning("%s. ONNX Runtime can run this top net. %s.", cut.obstacle, advice)
     manifest, store = build_bundle(prepared, cut, Path(source.model).name, progress, calibration)
     progress("Writing the bundle", 4, _STEPS)
     write_bundle(output, manifest, store)

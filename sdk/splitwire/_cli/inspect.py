@@ -146,14 +146,23 @@ def _describe_model(args: argparse.Namespace) -> dict[str, Any]:
         "fitting_presets": prepared.fitting_presets(),
         "total_macs": prepared.cuts.total_macs,
         "default_cut": default,
-        "cuts": [{"cut": list(c.names)} | _describe_cut(c.crossing, c.edge_macs, c.edge_share) for c in cuts],
+        "cuts": [
+            {"cut": list(cut.names)}
+            | _describe_cut(cut.crossing, cut.edge_macs, cut.edge_share)
+            | {"tensorrt_refusal": str(cut.obstacle) if cut.obstacle else None}
+            for cut in cuts
+        ],
     }
 
 
 def _print_model(report: dict[str, Any]) -> None:
+    # One operator is in the way of many cuts, so each refusal is told once, below the table.
+    refusals = dict.fromkeys(filter(None, (cut["tensorrt_refusal"] for cut in report["cuts"])))
+    notes = {refusal: f"[{number}]" for number, refusal in enumerate(refusals, 1)}
     rows = [("", "edge's share", "values", "bytes", "--cut", "crossing tensors")]
     for cut in report["cuts"]:
         mark = "*" if cut["cut"] == report["default_cut"] else ""
+        mark += notes.get(cut["tensorrt_refusal"], "")
         numbers = (f"{cut['edge_share']:.1%}", f"{cut['values']:,}", f"{cut['bytes']:,}")
         rows.append((mark, *numbers, ",".join(cut["cut"]), _list_tensors(cut["tensors"])))
     print_table(rows, "<>>><<")
@@ -169,9 +178,11 @@ def _print_model(report: dict[str, Any]) -> None:
             (
                 "* default cut",
                 f"{','.join(default)}: the fewest values within --max-edge-share"
+                + (", among the cuts that suit TensorRT best" if notes else "")
                 if default
                 else "none within --max-edge-share",
             ),
+            *((note, refusal) for refusal, note in notes.items()),
         ],
         "<<",
     )

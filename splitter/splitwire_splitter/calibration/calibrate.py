@@ -21,7 +21,7 @@ from splitwire_splitter.calibration.held_out import HeldOut
 from splitwire_splitter.calibration.objects import require_objects
 from splitwire_splitter.calibration.result import Calibration
 from splitwire_splitter.calibration.views import HELD_OUT_EVERY, CalibrationFrames, read_calibration_frames
-from splitwire_splitter.graph.cuts import Cut
+from splitwire_splitter.graph.cuts import Cut, prefer_buildable
 from splitwire_splitter.memory import release_freed_memory
 from splitwire_splitter.parity import run_whole
 from splitwire_splitter.prepare import PreparedModel
@@ -50,7 +50,8 @@ def calibrate_on(
         raise UsageError("a codec is fitted to a model's detections, and this spec has no head to give any")
     store, model = MemoryStore(), prepared.model
     spec = prepared.settled_spec(run_whole(store_whole(prepared, store), prepared.spec.input, store))
-    candidates = candidate_cuts(cuts, lambda cut: bool(layouts_of(model, cut, spec)))
+    is_fittable = functools.cache(lambda cut: bool(layouts_of(model, cut, spec)))
+    candidates = prefer_buildable(cuts, lambda some: candidate_cuts(some, is_fittable))
     if not candidates:
         where = f"at {','.join(cuts[0].names)}" if len(cuts) == 1 else "at any cut within --max-edge-share"
         raise CutError(

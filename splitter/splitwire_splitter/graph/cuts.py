@@ -12,6 +12,14 @@ from splitwire_common.limits import MAX_UNPACKED_BYTES
 from splitwire_common.schema import suggest
 from splitwire_common.tensors import Array, TensorSpec
 from splitwire_splitter.graph.macs import count_macs
+from splitwire_splitter.graph.tensorrt_rules import (
+    Obstacle,
+    crossing_obstacle,
+    node_obstacle,
+    opset_obstacle,
+    worst,
+)
+from splitwire_splitter.graph.tensorrt_tables import Refusers
 from splitwire_splitter.graph.values import dtype_name, name_of, spec_of, static_shape, values_read_by
 
 logger = logging.getLogger(__name__)
@@ -28,6 +36,12 @@ class Cut:
     crossing: tuple[TensorSpec, ...]
     edge_macs: int
     edge_share: float
+    # What keeps TensorRT from building the top net. Such a cut is legal, since ONNX Runtime runs it.
+    obstacle: Obstacle | None = None
+
+    @property
+    def refusers(self) -> Refusers:
+        return self.obstacle.refusers if self.obstacle else Refusers.NONE
 
     @property
     def value_count(self) -> int:
@@ -53,6 +67,8 @@ class CutFinder:
             for index, node in enumerate(nodes)
             if (reason := why_not_on_edge(node))
         }
+        self._obstacles = {index: found for index, node in enumerate(nodes) if (found := node_obstacle(node))}
+        self._opset_obstacle = opset_obstacle(graph)
         self._constants = set(graph.initializers)
         self._fixed = (1 << fixed_nodes) - 1
         self._node_count = len(nodes)
@@ -120,6 +136,9 @@ class CutFinder:
                 raise CutError(problem)
         in_top = self._membership(top_nodes)
         crossing = []
+        obstacles: list[Obstacle | None] = [
+            found for index, found in self._obstacles.items() if in_top[index]
+        ]
         for index in np.unique(self._read_value[in_top[self._read_from] & ~in_top[self._read_by]]):
             if (spec := self._specs[index]) is None:
                 raise CutError(
@@ -127,9 +146,11 @@ class CutFinder:
                     "whose shape is known before the model runs"
                 )
             crossing.append(spec)
+            obstacles.append(crossing_obstacle(self._values[index]))
         edge_macs = int(self._macs[in_top[: self._node_count]].sum())
         share = edge_macs / self.total_macs if self.total_macs else 0.0
-        cut = Cut(top_nodes, self._shortest_names(crossing), tuple(crossing), edge_macs, share)
+        obstacle = worst([*obstacles, self._opset_obstacle])
+        cut = Cut(top_nodes, self._shortest_names(crossing), tuple(crossing), edge_macs, share, obstacle)
         if cut.nbytes > MAX_UNPACKED_BYTES:
             raise CutError(f"{cut.nbytes:,} bytes would cross, and the limit is {MAX_UNPACKED_BYTES:,}")
         return cut
@@ -166,7 +187,26 @@ class CutFinder:
 
 
 def choose_cut(cuts: Sequence[Cut], max_edge_share: float | None) -> Cut:
-    return fewest_values(allowed_cuts(cuts, max_edge_share))
+    return best_cut(allowed_cuts(cuts, max_edge_share))
+
+
+def best_cut(allowed: Sequence[Cut]) -> Cut:
+    return prefer_buildable(allowed, lambda some: [fewest_values(some)])[0]
+
+
+def prefer_buildable(cuts: Sequence[Cut], pick: Callable[[Sequence[Cut]], list[Cut]]) -> list[Cut]:
+    """What `pick` takes from the cuts that the fewest versions of TensorRT refuse.
+
+    While it takes nothing, it is offered the next best cuts too.
+    """
+    for tolerated in sorted({cut.refusers for cut in cuts}):
+        offered = [cut for cut in cuts if cut.refusers <= tolerated]
+        if picked := pick(offered):
+            favourites = picked if len(offered) == len(cuts) else pick(cuts)
+            if lost := next((cut for cut in favourites if cut.refusers > tolerated), None):
+                logger.info("the cut at %s is passed over, since %s", ",".join(lost.names), lost.obstacle)
+            return picked
+    return []
 
 
 def fewest_values(cuts: Sequence[Cut]) -> Cut:

@@ -8,7 +8,13 @@ from splitwire_common.spec import InputSpec
 from splitwire_common.tensors import Array
 from splitwire_splitter.graph.builder import GraphBuilder, tensor_value
 from splitwire_splitter.graph.folding import infer_node
-from splitwire_splitter.graph.values import name_of
+from splitwire_splitter.graph.values import name_of, values_read_by
+
+# These give the same numbers in any type, and only their first input holds pixels.
+_REARRANGING = {
+    "DepthToSpace", "Flatten", "Gather", "Identity", "Reshape", "Slice", "SpaceToDepth", "Split", "Squeeze",
+    "Transpose", "Unsqueeze",
+}  # fmt: skip
 
 
 def prepend_scaling(model: ir.Model, spec: InputSpec) -> int:
@@ -21,6 +27,8 @@ def prepend_scaling(model: ir.Model, spec: InputSpec) -> int:
         raise ModelError(
             f"the model's input {original.name!r} is {original.dtype.numpy()}, which cannot hold 0 to 255"
         )
+    if original.dtype == ir.DataType.UINT8:
+        _rearrange_in_floats(graph, original)
     first_node, node_count = graph.node(0), len(graph)
     builder = GraphBuilder(graph)
     width, height = spec.fixed_size
@@ -59,6 +67,28 @@ def scale_pixels(pixels: Array, spec: InputSpec) -> Array:
     if (factor != 1).any():
         scaled *= factor
     return scaled
+
+
+def _rearrange_in_floats(graph: ir.Graph, pixels: ir.Value) -> None:
+    """Makes a uint8 input float32 if the model only moves it about and casts it, as most such models do.
+
+    TensorRT allows no uint8 inside a net. A model that computes in uint8 stays as it is.
+    """
+    moved = {pixels}
+    for node in graph:
+        if moved.isdisjoint(values_read_by(node)):
+            continue
+        if node.op_type == "Cast":
+            # Where 255 does not fit, a cast from floats is not defined.
+            if not np.can_cast(np.uint8, ir.DataType(node.attributes.get_int("to", 0)).numpy()):
+                return
+        elif node.op_type in _REARRANGING or (node.op_type == "Concat" and moved.issuperset(node.inputs)):
+            moved.update(node.outputs)
+        else:
+            return
+    if moved.isdisjoint(graph.outputs):
+        for value in moved:
+            value.type = ir.TensorType(ir.DataType.FLOAT)
 
 
 def _offset_and_factor(spec: InputSpec) -> tuple[Array, Array]:

@@ -1,0 +1,170 @@
+"""Finds what would keep TensorRT from building a top net. It needs no TensorRT to do so."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import onnx_ir as ir
+
+from splitwire_splitter.graph import tensorrt_tables as tables
+from splitwire_splitter.graph.native import is_native
+from splitwire_splitter.graph.tensorrt_tables import Refusers
+from splitwire_splitter.graph.values import static_shape, subgraphs_of
+
+_Finding: TypeAlias = tuple[Refusers, str]
+
+_TYPE = ir.DataType
+_INTEGERS = (_TYPE.INT32, _TYPE.INT64)
+_QUANTISING = ("DequantizeLinear", "QuantizeLinear")
+# Inside a net, TensorRT narrows float64 to float32.
+_COMPUTED = (_TYPE.BOOL, _TYPE.DOUBLE, _TYPE.FLOAT, _TYPE.FLOAT16, *_INTEGERS)
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    refusers: Refusers
+    # Such as "the Resize node 'up'".
+    subject: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{tables.VERDICTS[self.refusers]} {self.subject}: {self.reason}"
+
+
+def worst(obstacles: Iterable[Obstacle | None]) -> Obstacle | None:
+    """The first of those that the most versions refuse."""
+    return max(filter(None, obstacles), key=lambda obstacle: obstacle.refusers, default=None)
+
+
+def opset_obstacle(graph: ir.Graph) -> Obstacle | None:
+    """Never one for all versions: no cut avoids it, so it must not hide those that a cut can avoid."""
+    opset = graph.opset_imports[""]
+    return worst(
+        Obstacle(refusers, f"the model's opset {opset}", f"it is made for opsets up to {newest}")
+        for refusers, newest in tables.NEWEST_OPSETS.items()
+        if opset > newest
+    )
+
+
+def node_obstacle(node: ir.Node) -> Obstacle | None:
+    """For a node of a normalised graph."""
+    return worst(_obstacles(node, _describe(node), _shape_findings(node)))
+
+
+def crossing_obstacle(value: ir.Value) -> Obstacle | None:
+    """For a tensor that would be an output of the top net."""
+    if value.dtype != _TYPE.DOUBLE:
+        return None
+    return Obstacle(Refusers.ALL, f"the crossing tensor {value.name!r}", "it would turn float64 into float32")
+
+
+def _obstacles(node: ir.Node, subject: str, more: Iterable[_Finding] = ()) -> Iterator[Obstacle]:
+    for findings in (_operator_findings(node), _setting_findings(node), _type_findings(node), more):
+        yield from (Obstacle(refusers, subject, reason) for refusers, reason in findings)
+    # Values in nested graphs have no inferred shapes, so that says nothing about them.
+    for child in (child for graph in subgraphs_of(node) for child in graph):
+        yield from _obstacles(child, f"{_describe(child)} in {subject}")
+
+
+def _describe(node: ir.Node) -> str:
+    return f"the {node.op_type} node {next((value.name for value in node.outputs if value.name), '')!r}"
+
+
+def _operator_findings(node: ir.Node) -> Iterator[_Finding]:
+    if is_native(node):
+        # Only those that expand to NMS have an ONNX form, and no other can be in a top net.
+        yield Refusers.PERHAPS_ALL, "its ONNX form has sizes that depend on the data"
+    elif node.domain:
+        yield Refusers.ALL, f"it has no operators of the domain {node.domain}"
+    elif node.op_type in tables.SIZED_BY_DATA:
+        yield Refusers.PERHAPS_ALL, "the size of its output depends on the data"
+    elif node.op_type in tables.PLUGINS:
+        yield Refusers.PERHAPS_ALL, "that operator needs a plugin"
+    elif refusers := tables.OPERATORS.get(node.op_type, Refusers.ALL):
+        yield refusers, "it has no such operator"
+
+
+def _setting_findings(node: ir.Node) -> Iterator[_Finding]:
+    kind = node.op_type
+    for name, allowed in tables.ATTRIBUTES.get(kind, {}).items():
+        if name in node.attributes:
+            setting = node.attributes[name].value
+            settings = list(setting) if isinstance(setting, list | tuple) else [setting]
+            if not set(settings) <= set(allowed):
+                yield Refusers.ALL, f"it does not support {name} = {', '.join(map(str, settings))}"
+    if kind in tables.ONE_OUTPUT_ONLY and any(value.name for value in node.outputs[1:]):
+        yield Refusers.ALL, "it gives only the first output"
+    if kind == "Einsum" and "..." in node.attributes.get_string("equation", ""):
+        yield Refusers.V8_6, "it does not support an ellipsis in the equation"
+    if kind == "Pad" and node.attributes.get_string("mode") == "wrap":
+        yield Refusers.V8_6, "it does not support mode = wrap"
+    if kind in tables.CONSTANT_INPUTS:
+        yield from _constant_findings(node, *tables.CONSTANT_INPUTS[kind])
+
+
+def _constant_findings(node: ir.Node, position: int, name: str) -> Iterator[_Finding]:
+    value = node.inputs[position] if position < len(node.inputs) else None
+    if value is None:
+        return
+    if (tensor := ir.convenience.get_const_tensor(value)) is None:
+        if name == "K":
+            yield Refusers.PERHAPS_ALL, f"its K is computed, and could pass the limit of {tables.MAX_TOP_K}"
+        else:
+            yield Refusers.ALL, f"its {name} is computed, and must be a constant"
+    elif name == "K" and (k := tensor.numpy().max()) > tables.MAX_TOP_K:
+        yield Refusers.ALL, f"its K is {k}, and the limit is {tables.MAX_TOP_K}"
+    elif name == "zero point" and tensor.numpy().any():
+        yield Refusers.ALL, "its zero point is not 0"
+
+
+def _type_findings(node: ir.Node) -> Iterator[_Finding]:
+    kind = node.op_type
+    if kind in _QUANTISING and any(v and v.dtype == _TYPE.UINT8 for v in (*node.inputs, *node.outputs)):
+        yield Refusers.UP_TO_10_3, "it quantises to int8, and not to uint8"
+        return
+    for value in filter(None, node.inputs):
+        if value.dtype == _TYPE.UINT8:
+            if kind != "Cast" or value.producer() is not None:
+                yield (
+                    Refusers.ALL,
+                    f"it reads {value.name!r}, and uint8 is only for a net's inputs and outputs",
+                )
+        elif value.dtype == _TYPE.INT8:
+            if kind not in ("Cast", *_QUANTISING):
+                yield Refusers.ALL, f"it reads {value.name!r}, and int8 is only for quantisation"
+        else:
+            yield from _unknown_type(value.name, value.dtype)
+    for value in node.outputs:
+        # In a nested graph, only a Cast tells its type.
+        dtype = _TYPE(node.attributes.get_int("to", 0)) if kind == "Cast" else value.dtype
+        if dtype == _TYPE.UINT8 and kind != "Cast":
+            yield Refusers.ALL, "it makes uint8, which only a Cast can"
+        elif dtype not in (_TYPE.UINT8, _TYPE.INT8):
+            yield from _unknown_type(value.name, dtype)
+    if kind in tables.FLOATS_ONLY and (first := node.inputs[0]) and first.dtype in _INTEGERS:
+        yield tables.FLOATS_ONLY[kind], f"it takes only floats, and {first.name!r} holds integers"
+
+
+def _unknown_type(name: str | None, dtype: ir.DataType | None) -> Iterator[_Finding]:
+    if dtype is not None and dtype not in _COMPUTED:
+        refusers = Refusers.V8_6 if dtype == _TYPE.BFLOAT16 else Refusers.ALL
+        yield refusers, f"it does not compute in {dtype.name.lower()}, the type of {name!r}"
+
+
+def _shape_findings(node: ir.Node) -> Iterator[_Finding]:
+    for value in node.outputs:
+        if not value.name or not (value.uses() or value.is_graph_output()):
+            continue
+        if (shape := static_shape(value)) is None:
+            yield Refusers.PERHAPS_ALL, f"the shape of {value.name!r} is not known before the model runs"
+        elif len(shape) > tables.MAX_RANK:
+            yield Refusers.ALL, f"{value.name!r} has {len(shape)} axes, and the limit is {tables.MAX_RANK}"
+    before, after = static_shape(node.inputs[0]) if node.inputs else None, static_shape(node.outputs[0])
+    if before is None or after is None:
+        return
+    if node.op_type == "GridSample" and len(before) != 4:
+        yield Refusers.UP_TO_10_3, "it samples only tensors of 4 axes"
+    if node.op_type == "Resize" and (mode := node.attributes.get_string("mode", "nearest")) != "nearest":
+        resizable = 2 if mode == "cubic" else 3
+        if before[:-resizable] != after[:-resizable]:
+            yield Refusers.ALL, f"in mode {mode} it resizes only the last {resizable} axes"
