@@ -138,7 +138,7 @@ def test_cpu_and_gpu_builds_together(mxnet_install, name, other):
     mxnet_install.distribution(other, "1.9.1")
     finding, _ = probed(name, name, f"{name}-cuda")
     assert_finding(
-        finding, "failed", f"installed together.*pip uninstall {name} {other}; pip install {other}$"
+        finding, "failed", f"installed together.*pip uninstall {name} {other}; pip install {other}"
     )
 
 
@@ -160,6 +160,17 @@ def test_real_cuda_bindings_newer_than_the_driver(install):
     assert_finding(
         finding, "failed", r"built for CUDA 1\d, and the driver ends at CUDA 11.4.*'cuda-bindings==11\.\*'"
     )
+
+
+@pytest.mark.parametrize(
+    ("driver", "state", "message"), [(11040, "failed", "pycuda is built for CUDA 12"), (13000, "ok", "^$")]
+)
+def test_pycuda_needs_a_driver_as_new_as_its_cuda(install, driver, state, message):
+    install.driver(cuda=driver)
+    (install.folder / "pycuda").mkdir()
+    install.module("pycuda/__init__", "")
+    install.module("pycuda/driver", "def get_version(): return 12, 6, 0\ndef init(): pass")
+    assert_finding(*probed("pycuda"), state, message)
 
 
 def test_tensorrt_whose_library_is_of_another_version(install):

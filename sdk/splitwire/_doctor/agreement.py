@@ -25,8 +25,7 @@ class Errors:
         return max(self.rms / allowed.rms, self.largest / allowed.largest)
 
 
-# An 8-bit code that rounds the other way is off by up to 0.8% of the largest magnitude, and TensorRT's FP32
-# may multiply in TF32, which has FP16's mantissa.
+# An 8-bit code that rounds the other way is off by up to 0.8% of the largest magnitude.
 TOLERANCES = {"fp32": Errors(rms=0.01, largest=0.02), "fp16": Errors(rms=0.04, largest=0.1)}
 # Below it, a tensor counts as zero.
 _SMALLEST_SCALE = 1e-6
