@@ -1,8 +1,14 @@
 """Threads with stacks that native libraries cannot overflow."""
 
 import contextlib
+import contextvars
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 # cuDNN has overflowed the stacks that host servers give their threads. Only the pages in use cost memory.
 STACK_BYTES = 64 * 2**20
@@ -20,3 +26,30 @@ def large_stacks() -> Iterator[None]:
             yield
         finally:
             threading.stack_size(before)
+
+
+class LargeStackExecutor(ThreadPoolExecutor):
+    """A pool starts its threads when work is submitted, not when it is made."""
+
+    def submit(self, work: Callable[P, T], /, *arguments: P.args, **keywords: P.kwargs) -> Future[T]:
+        with large_stacks():
+            return super().submit(work, *arguments, **keywords)
+
+
+def call_on_large_stack(work: Callable[[], T], thread_name: str) -> T:
+    """Waits for `work`. The main thread does it itself: its stack grows, and only it gets Ctrl-C."""
+    if threading.current_thread() is threading.main_thread():
+        return work()
+    outcome: Future[T] = Future()
+    context = contextvars.copy_context()
+
+    def run() -> None:
+        try:
+            outcome.set_result(context.run(work))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    # Not a pool's thread, which would keep the process alive even if the caller is a daemon.
+    with large_stacks():
+        threading.Thread(target=run, name=thread_name).start()
+    return outcome.result()

@@ -12,6 +12,7 @@ from splitwire_common.detections import Detections
 from splitwire_common.errors import SplitwireError
 from splitwire_common.images import ChannelOrder, ImageLike
 from splitwire_common.tensors import Array
+from splitwire_common.threads import large_stacks
 from splitwire_edge.chains import Chain
 
 
@@ -143,7 +144,8 @@ class _Feeder:
         # It ends with None, or with what the source raised.
         self._started: queue.SimpleQueue[Future[Detections] | BaseException | None] = queue.SimpleQueue()
         self._is_stopped = False
-        threading.Thread(target=self._feed, name="splitwire-feeder", daemon=True).start()
+        with large_stacks():
+            threading.Thread(target=self._feed, name="splitwire-feeder", daemon=True).start()
 
     def next(self) -> Future[Detections] | None:
         item = self._started.get()

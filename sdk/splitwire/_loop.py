@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from splitwire_common.errors import ForkError
 from splitwire_common.event_loop import new_event_loop
+from splitwire_common.threads import LargeStackExecutor, large_stacks
 
 T = TypeVar("T")
 
@@ -39,5 +40,7 @@ def submit(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
     with _lock:
         if _loop is None:
             _loop, _owner_pid = new_event_loop(), os.getpid()
-            threading.Thread(target=_loop.run_forever, name="splitwire-loop", daemon=True).start()
+            _loop.set_default_executor(LargeStackExecutor(thread_name_prefix="splitwire-files"))
+            with large_stacks():
+                threading.Thread(target=_loop.run_forever, name="splitwire-loop", daemon=True).start()
     return asyncio.run_coroutine_threadsafe(coroutine, _loop)

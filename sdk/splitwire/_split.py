@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from splitwire_common.progress import no_progress
+from splitwire_common.threads import call_on_large_stack
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
@@ -29,7 +30,8 @@ def split(
 
     The arguments are those of `splitwire split`; `input_size` is one side, or width and height.
     `calibrate` is a folder of unlabelled images, or a video, to fit the codec `fitted` on.
-    `progress` is called with the task, its finished steps and its total. Needs the `splitter` extra.
+    `progress` is called with the task, its finished steps and its total, perhaps on another thread.
+    Needs the `splitter` extra.
 
     Raises ModelError, CutError, SpecError, BundleError or UsageError, and then writes nothing.
     """
@@ -43,7 +45,11 @@ def split(
         from splitwire_splitter.calibration.calibrate import calibrate_on
 
         calibrator = functools.partial(calibrate_on, Path(calibrate))
-    split_model(source, Path(output), names, max_edge_share, progress or no_progress, calibrator)
+    # Splitting runs the model and may compile the codec, and the caller's stack may be small.
+    call_on_large_stack(
+        lambda: split_model(source, Path(output), names, max_edge_share, progress or no_progress, calibrator),
+        "splitwire-split",
+    )
     return Path(output)
 
 

@@ -3,12 +3,13 @@
 import collections
 import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import TypeVar
 
 from threadpoolctl import threadpool_limits
 
 from splitwire_common.progress import Progress
+from splitwire_common.threads import LargeStackExecutor
 
 T = TypeVar("T")
 
@@ -20,7 +21,7 @@ class Workers:
     def __init__(self, progress: Progress) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self.progress, self._count = progress, min(cores, _MOST_WORKERS)
-        self._pool = ThreadPoolExecutor(self._count, "splitwire-calibration")
+        self._pool = LargeStackExecutor(self._count, "splitwire-calibration")
 
     def each(self, task: str, work: Callable[[int], T], items: Sequence[object]) -> Iterator[T]:
         """The results for the indices of `items`, in order. Few are kept waiting, since they may be large."""
