@@ -253,7 +253,7 @@ def test_damaged_graph_is_refused(runtime_class):
 
 
 def test_absent_gpu_is_refused_not_swapped(runtime_class):
-    with pytest.raises(RuntimeUnavailableError, match=r"cannot use gpu:99.*(--device cpu|last GPU here)"):
+    with pytest.raises(RuntimeUnavailableError, match=r"cannot use gpu:99.*(--device cpu|finds only gpu:0)"):
         runtime_class(*stored(layer()), RuntimeOptions(device="gpu:99"))
 
 

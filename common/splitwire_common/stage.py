@@ -4,12 +4,12 @@ import asyncio
 import collections
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, TypeAlias, TypeVar
 
 from splitwire_common.runtimes.base import Pending, Runtime
 from splitwire_common.tensors import Array, Tensors
-from splitwire_common.threads import large_stacks
+from splitwire_common.threads import LargeStackExecutor
 
 T = TypeVar("T")
 
@@ -19,10 +19,7 @@ class Stage:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._executor = ThreadPoolExecutor(1, f"splitwire-{name}")
-        with large_stacks():
-            # The first job starts the thread.
-            self._executor.submit(lambda: None)
+        self._executor = LargeStackExecutor(1, f"splitwire-{name}")
 
     async def run(self, work: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._executor, work, *arguments)

@@ -65,6 +65,7 @@ def pycuda(gpu):
 
     return {
         "init": lambda: None,
+        "get_version": lambda: (12, 6, 0),
         "Device": Device,
         "Stream": Stream,
         "Event": Event,
@@ -122,4 +123,4 @@ def cuda_bindings(gpu):
         enum.IntEnum("CUevent_flags", {"CU_EVENT_BLOCKING_SYNC": 1, "CU_EVENT_DISABLE_TIMING": 2}),
     ]
     members = {name: functools.partial(with_status, function) for name, function in functions.items()}
-    return members | {each.__name__: each for each in enums}
+    return members | {each.__name__: each for each in enums} | {"CUDA_VERSION": 12060}

@@ -7,6 +7,7 @@ import logging
 import threading
 from typing import Any
 
+from splitwire_common.diagnosis import explained
 from splitwire_common.errors import RuntimeUnavailableError
 
 logger = logging.getLogger(__name__)
@@ -26,7 +27,7 @@ def load_tensorrt() -> Any:
                 "TensorRT is not installed. On a Jetson it comes with JetPack, "
                 "and a virtual environment needs --system-site-packages to see it"
             ) from error
-        raise RuntimeUnavailableError(f"TensorRT cannot be loaded: {error}") from error
+        raise RuntimeUnavailableError(f"TensorRT cannot be loaded: {explained(str(error))}") from error
     version = getattr(trt, "__version__", None)
     if version is None:
         raise RuntimeUnavailableError(f"{trt} has no version, so it is not NVIDIA's TensorRT")
@@ -54,7 +55,7 @@ class Log:
         """The last few since the call before."""
         errors = self._errors.copy()
         self._errors.clear()
-        return "; ".join(" ".join(error.split())[:400] for error in errors) or "it logged no reason"
+        return explained("; ".join(error[:400] for error in errors)) or "it logged no reason"
 
 
 def log_of(trt: Any) -> Log:

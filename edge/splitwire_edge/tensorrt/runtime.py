@@ -6,6 +6,7 @@ import time
 import traceback
 from typing import Any
 
+from splitwire_common.diagnosis import explained
 from splitwire_common.errors import RuntimeUnavailableError, SplitwireError, TensorError
 from splitwire_common.files import FileStore
 from splitwire_common.net import ONNX, Net, StoredGraph
@@ -91,7 +92,9 @@ class TensorRtRuntime(Runtime):
                 raise RuntimeUnavailableError(f"the engine disagrees with the manifest: {error}") from error
             if isinstance(error, SplitwireError):
                 raise
-            raise RuntimeUnavailableError(f"TensorRT cannot load the top net: {error}") from error
+            raise RuntimeUnavailableError(
+                f"TensorRT cannot load the top net: {explained(str(error))}"
+            ) from error
 
     def _cached_or_built(self, trt: Any, model: bytes, interface: Interface) -> Any:
         log, cache = log_of(trt), PlanCache(self._settings.cache_dir, trt.__version__, self._device.gpu)

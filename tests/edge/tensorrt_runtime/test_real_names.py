@@ -25,7 +25,10 @@ PACKAGES = dict(
 )
 # The bindings load without TensorRT's libraries, which are gigabytes, if something else has these symbols.
 LIBRARIES = ("nvinfer", "nvinfer_plugin", "nvonnxparser", "nvparsers")
-SYMBOLS = rb"\0(create\w+_INTERNAL|get\w*PluginRegistry|getNvOnnxParserVersion|initLibNvInferPlugins|_ZN\d+nv(?:uff|caffe)parser\w+)(?=\0)"
+SYMBOLS = (
+    rb"\0(create\w+_INTERNAL|get\w*PluginRegistry|getNvOnnxParserVersion|initLibNvInferPlugins"
+    rb"|_ZN\d+nv(?:uff|caffe)parser\w+)(?=\0)"
+)
 LIST_NAMES = """
 import json, tensorrt_bindings as trt
 def members(owner, prefix, depth):
@@ -45,8 +48,8 @@ CLASSES = {
 }  # fmt: skip
 # The product uses these only after it has seen which kind of TensorRT it has.
 ONLY_IN_8 = {
-    "NetworkDefinitionCreationFlag.EXPLICIT_BATCH", "BuilderFlag.FP16", "BuilderFlag.OBEY_PRECISION_CONSTRAINTS",
-    "ILayer.precision", "ILayer.set_output_type",
+    "NetworkDefinitionCreationFlag.EXPLICIT_BATCH", "BuilderFlag.FP16",
+    "BuilderFlag.OBEY_PRECISION_CONSTRAINTS", "ILayer.precision", "ILayer.set_output_type",
 }  # fmt: skip
 ONLY_FROM_10 = {
     "NetworkDefinitionCreationFlag.STRONGLY_TYPED",

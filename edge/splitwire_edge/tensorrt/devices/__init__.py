@@ -2,6 +2,7 @@
 
 import importlib
 
+from splitwire_common.diagnosis import explained
 from splitwire_common.errors import RuntimeUnavailableError
 from splitwire_common.gpus import NoDriverError, query_driver
 from splitwire_edge.tensorrt.devices.base import Device
@@ -19,9 +20,7 @@ def open_device(index: int) -> Device:
     # A driver that is there but unusable is refused first, since PyCUDA crashes on the toolkit's stub.
     no_driver = None
     try:
-        count = len(query_driver().gpus)
-        if index >= count:
-            raise RuntimeUnavailableError(f"the last GPU here is gpu:{count - 1}")
+        query_driver().gpu(index)
     except NoDriverError as error:
         # The packages have ways of their own to find the library.
         no_driver = error
@@ -31,7 +30,9 @@ def open_device(index: int) -> Device:
             return kind(importlib.import_module(module), index)
         except Exception as error:  # Their exception classes share no other base.
             is_absent = isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}.")
-            problems.append(f"{kind.library} " + ("is not installed" if is_absent else f"fails: {error}"))
+            problems.append(
+                f"{kind.library} " + ("is not installed" if is_absent else f"fails: {explained(str(error))}")
+            )
     raise no_driver or RuntimeUnavailableError(
         f'{", and ".join(problems)}. It takes one of the two: run pip install ".[jetson]" in a checkout, '
         "or install the cuda-bindings of your CUDA's major version"
