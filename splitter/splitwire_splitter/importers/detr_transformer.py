@@ -88,7 +88,8 @@ class Transformer:
             part: self._dense(f"{layer}.self_attn.{part}_proj") for part in ("q", "k", "v", "out")
         }  # All are read, so that all are checked.
         weight, bias = projections["out"]
-        x = projections["v"][1] @ weight + bias
+        # In float32, the last bits would depend on the processor and its number of threads.
+        x = projections["v"][1].astype(np.float64) @ weight + bias
         gain, shift = self._norm_parameters(f"{layer}.self_attn_layer_norm")
         x = (x - x.mean()) / np.sqrt(x.var() + _LAYER_NORM_EPSILON) * gain + shift
         weight, bias = self._dense(f"{layer}.encoder_attn.q_proj", scale=self._query_scale(heads))
