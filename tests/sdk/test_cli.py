@@ -149,6 +149,7 @@ def test_inspect_lists_cuts_and_describes_bundles(cli, squares):
         "bytes": 128,
         "edge_macs": 6144,
         "edge_share": 6144 / 6368,
+        "tensorrt_refusal": None,
     }
     lines = cli("inspect", squares.with_suffix(".onnx"), "--max-edge-share", "0.99")[1]
     assert lines[2].split()[:5] == ["*", "96.5%", "32", "128", "colours"]

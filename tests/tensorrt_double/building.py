@@ -8,6 +8,7 @@ from google.protobuf.message import DecodeError
 from tests.tensorrt_double.arithmetic import FLOAT, HALF, as_on_a_gpu, element_types
 
 _REFUSED = {"Det", "NonMaxSuppression", "NonZero", "Unique"}
+_LAYER_TYPES = {"Cast": "CAST", "QuantizeLinear": "QUANTIZE", "DequantizeLinear": "DEQUANTIZE"}
 _TYPE_NAMES = {1: "FLOAT", 2: "UINT8", 3: "INT8", 6: "INT32", 7: "INT64", 9: "BOOL", 10: "HALF"}
 
 
@@ -28,13 +29,15 @@ def building_classes(gpu, trt):
             self.name, self.dtype, self.shape = name, type_of(element_type), trt.Dims(sizes)
 
     class ILayer:
+        type = None
         num_inputs = property(lambda self: len(self._inputs))
         num_outputs = property(lambda self: len(self._outputs))
 
         def __init__(self, node, types):
             self._inputs = [ITensor(name, types.get(name)) if name else None for name in node.input]
             self._outputs = [ITensor(name, types.get(name)) for name in node.output]
-            self._is_cast, self._output_types = node.op_type == "Cast", {}
+            self.type = trt.LayerType[_LAYER_TYPES.get(node.op_type, "ELEMENTWISE")]
+            self._output_types = {}
 
         def get_input(self, index):
             return self._inputs[index]
@@ -187,6 +190,8 @@ def building_classes(gpu, trt):
             types, graph = network._types, network._model.graph
             rounded = {name for name, element_type in types.items() if element_type == HALF}
             if trt.major < 11 and "STRONGLY_TYPED" not in network._flags:
+                if any("QUANT" in each.type.name for each in network._layers) and "INT8" not in config._flags:
+                    return trt.refuse(None, "a layer has INT8, and the builder was not told to use it")
                 if rounded and "FP16" not in config._flags:
                     return trt.refuse(None, "a layer has FP16, and the builder was not told to use it")
                 rounded |= _free_to_round(network, config) if "FP16" in config._flags else set()
@@ -211,7 +216,7 @@ def building_classes(gpu, trt):
             and not (
                 obeys
                 and layer._output_types.get(index) is trt.DataType.FLOAT
-                and (layer._is_cast or layer.precision is trt.DataType.FLOAT)
+                and (layer.type is trt.LayerType.CAST or layer.precision is trt.DataType.FLOAT)
             )
         }
 

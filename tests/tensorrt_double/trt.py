@@ -76,8 +76,9 @@ def tensorrt(gpu, version):
 
     enums = [
         named("DataType", {"FLOAT HALF INT8 INT32 BOOL UINT8": True, "INT64": major > 8}),
-        named("BuilderFlag", {"TF32": True, "FP16 OBEY_PRECISION_CONSTRAINTS": major < 11}),
+        named("BuilderFlag", {"TF32": True, "FP16 INT8 OBEY_PRECISION_CONSTRAINTS": major < 11}),
         named("NetworkDefinitionCreationFlag", {"EXPLICIT_BATCH": major < 11, "STRONGLY_TYPED": major > 8}),
+        named("LayerType", {"ELEMENTWISE CAST QUANTIZE DEQUANTIZE": True}),
         named("TensorIOMode", {"NONE INPUT OUTPUT": True}),
         named("TensorFormat", {"LINEAR CHW4": True}),
         named("TensorLocation", {"DEVICE HOST": True}),

@@ -87,8 +87,10 @@ def _inputs_with_a_free_axis(network: Any) -> list[str]:
 
 
 def _keep_the_graphs_types(trt: Any, network: Any, config: Any) -> None:
-    """TensorRT 8 needs a flag for FP16, and would then use it in the codec's layers too."""
+    """TensorRT 8 needs flags for narrow types, and would then use FP16 in the codec's layers too."""
     layers = [network.get_layer(index) for index in range(network.num_layers)]
+    if any(layer.type in (trt.LayerType.QUANTIZE, trt.LayerType.DEQUANTIZE) for layer in layers):
+        config.set_flag(trt.BuilderFlag.INT8)
     outputs = [
         (layer, index, layer.get_output(index)) for layer in layers for index in range(layer.num_outputs)
     ]

@@ -77,6 +77,15 @@ def test_only_the_thread_that_opened_it_may_use_it():
 
 
 @pytest.mark.usefixtures("_any_gpu")
+def test_a_model_that_was_quantised_builds():
+    nodes = [node("QuantizeLinear", "x step zero", "q"), node("DequantizeLinear", "q step zero", "y")]
+    with engine(
+        make_model(nodes, {"x": X}, ["y"], {"step": np.float32(0.25), "zero": np.int8(0)})
+    ) as runtime:
+        assert_same(runtime.run({"x": X}), {"y": np.round(X * 4) / 4})
+
+
+@pytest.mark.usefixtures("_any_gpu")
 def test_an_operator_that_tensorrt_lacks_is_named():
     model = make_model([node("Relu", "x", "r"), node("Det", "r", "y")], {"x": X}, ["y"])
     with pytest.raises(RuntimeUnavailableError, match="at the Det node 'y'"), engine(model):
