@@ -48,8 +48,8 @@ CLASSES = {
 }  # fmt: skip
 # The product uses these only after it has seen which kind of TensorRT it has.
 ONLY_IN_8 = {
-    "NetworkDefinitionCreationFlag.EXPLICIT_BATCH", "BuilderFlag.FP16",
-    "BuilderFlag.OBEY_PRECISION_CONSTRAINTS", "BuilderFlag.INT8", "ILayer.precision", "ILayer.set_output_type",
+    "NetworkDefinitionCreationFlag.EXPLICIT_BATCH", "BuilderFlag.FP16", "BuilderFlag.INT8",
+    "BuilderFlag.OBEY_PRECISION_CONSTRAINTS", "ILayer.precision", "ILayer.set_output_type",
 }  # fmt: skip
 ONLY_FROM_10 = {
     "NetworkDefinitionCreationFlag.STRONGLY_TYPED",
