@@ -10,6 +10,7 @@ import grpc
 
 from splitwire_common.codecs.packing import unpack
 from splitwire_common.errors import ServerError, ServerUnavailableError, TensorError
+from splitwire_common.event_loop import within
 from splitwire_common.limits import MAX_MANIFEST_BYTES
 from splitwire_common.manifest import Manifest, parse_manifest
 from splitwire_common.progress import Progress
@@ -73,7 +74,7 @@ class Fetcher:
             for sha256, size in list(missing.items()):
                 content = bytearray()
                 while True:
-                    response = await asyncio.wait_for(call.read(), self.timeout_s)
+                    response = await within(self.timeout_s, call.read())
                     if response is grpc.aio.EOF or response.file_sha256 != sha256:
                         raise ServerError(
                             f"the server at {self.address} did not send all of file {sha256[:12]}"

@@ -19,6 +19,7 @@ from splitwire_common.errors import (
     ServerUnavailableError,
     SplitwireError,
 )
+from splitwire_common.event_loop import within
 from splitwire_common.wire import inference_pb2 as pb
 from splitwire_common.wire import inference_pb2_grpc as rpc
 from splitwire_edge.chains import Chain, Slot, Slots
@@ -94,7 +95,7 @@ class Uplink:
 
     async def wait_until_open(self, timeout_s: float) -> None:
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._settled.wait(), timeout_s)
+            await within(timeout_s, self._settled.wait())
         self.check()
         if not self._settled.is_set():
             raise _fresh(self._outage)
@@ -144,7 +145,7 @@ class Uplink:
         writer = None
         try:
             await _write(call, pb.InferRequest(hello=self._hello))
-            response = await asyncio.wait_for(call.read(), self._timeout_s)
+            response = await within(self._timeout_s, call.read())
             if response is not grpc.aio.EOF:
                 if not response.welcome.window:
                     return ServerError(f"the server at {self._address} did not answer Hello with Welcome")

@@ -20,7 +20,11 @@ class AsyncClient(BaseClient):
     """`Client` for asyncio, with the same arguments and methods. It never blocks the caller's loop."""
 
     async def __aenter__(self) -> "AsyncClient":
-        await asyncio.wrap_future(self._start_pipeline())
+        try:
+            await asyncio.wrap_future(self._start_pipeline())
+        except asyncio.CancelledError:
+            await self.close()  # No __aexit__ follows, and a download or an engine build would go on.
+            raise
         return self
 
     async def __aexit__(self, *exception: object) -> None:

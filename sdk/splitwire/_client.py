@@ -20,7 +20,11 @@ class Client(BaseClient):
     """Runs a model's top net here and its bottom net on a server. Threads may share one client."""
 
     def __enter__(self) -> "Client":
-        wait(self._start_pipeline())
+        try:
+            wait(self._start_pipeline())
+        except KeyboardInterrupt:
+            self.close()  # No __exit__ follows, and a download or an engine build would go on.
+            raise
         return self
 
     def __exit__(self, *exception: object) -> None:

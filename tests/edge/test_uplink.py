@@ -7,13 +7,19 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import grpc
 import numpy as np
 import pytest
 
 import splitwire
-from splitwire import Client
+from splitwire import Client, _loop
+from splitwire_common.bundle import Bundle
+from splitwire_common.wire import inference_pb2 as pb
+from splitwire_common.wire import inference_pb2_grpc as rpc
 from splitwire_common.wire.settings import KEEPALIVE, Keepalive
+from splitwire_edge.uplink import Uplink
 from tests.graphs import cell_box, save_model, scene, split_raw, square_finder
 from tests.servers import Relay, ServerProcess, free_address, server, wait_until
 
@@ -174,3 +180,28 @@ def test_closing_ends_the_frames_under_way(squares_server):
     with Relay(squares_server) as relay:
         asyncio.run(main(relay))
     wait_until(lambda: not any(t.name.startswith("splitwire-") for t in set(threading.enumerate()) - before))
+
+
+def test_closing_ends_though_the_welcome_arrives_at_that_moment(squares, squares_server):
+    async def closes():
+        closing = asyncio.get_running_loop().create_future()
+        async with grpc.aio.insecure_channel(squares_server) as channel:
+            call = rpc.SplitInferenceStub(channel).Infer()
+
+            async def read_and_close():
+                response = await call.read()
+                if not closing.done():
+                    assert response.welcome.window
+                    closing.set_result(asyncio.create_task(uplink.close()))
+                return response
+
+            watched = SimpleNamespace(
+                read=read_and_close, write=call.write, cancel=call.cancel, done=call.done
+            )
+            with Bundle(squares) as bundle:
+                hello = pb.Hello(digest=bundle.digest, model_name=bundle.name)
+            uplink = Uplink(SimpleNamespace(Infer=lambda: watched), squares_server, hello, 20)
+            done, _ = await asyncio.wait([await closing], timeout=10)
+            return bool(done)
+
+    assert _loop.submit(closes()).result(60)

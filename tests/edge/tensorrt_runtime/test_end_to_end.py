@@ -1,9 +1,11 @@
 """Clients and the command line, with the top net in TensorRT and a real server."""
 
+import asyncio
 import json
 import os
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -162,6 +164,47 @@ def test_closing_a_client_stops_its_build(squares_server, cache_dir):
         client = splitwire.Client(squares_server, progress=close_at_first_step)
         with pytest.raises(splitwire.UsageError, match="closed"):
             client.detect(scene())
+    assert reports == [0, 1]
+    assert not list(cache_dir.glob("engines/*"))
+
+
+def interrupt_opening(address, progress, building):
+    def wait_until_ctrl_c(future):
+        assert building.wait(60)
+        future.cancel()
+        raise KeyboardInterrupt
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("splitwire._client.wait", wait_until_ctrl_c)
+        splitwire.Client(address, progress=progress).__enter__()
+
+
+def cancel_opening(address, progress, building):
+    async def main():
+        opening = asyncio.create_task(splitwire.AsyncClient(address, progress=progress).__aenter__())
+        assert await asyncio.to_thread(building.wait, 60)
+        opening.cancel()
+        await opening
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("give_up", [interrupt_opening, cancel_opening])
+def test_giving_up_on_a_client_that_opens_stops_its_build(squares_server, cache_dir, give_up):
+    reports, building = [], threading.Event()
+
+    def linger_at_first_step(task, done, total):
+        if "TensorRT" in task:
+            reports.append(done)
+            if done == 1:
+                building.set()
+                time.sleep(2)  # A build's step outlasts the closing.
+
+    with tensorrt_double.installed():
+        with pytest.raises((KeyboardInterrupt, asyncio.CancelledError)) as caught:
+            give_up(squares_server, linger_at_first_step, building)
+        time.sleep(3)  # Time for a build that was not stopped to go on.
+    assert caught.tb  # It keeps the client alive, as a traceback in a notebook does.
     assert reports == [0, 1]
     assert not list(cache_dir.glob("engines/*"))
 
