@@ -26,6 +26,14 @@ _NVIDIA_LIBRARY = re.compile(
 _OLD_DRIVER = "Upgrade the driver, or install a build for the driver's CUDA version"
 # The first that matches counts.
 _SYMPTOMS = {
+    r"libnvdla_compiler\.so[.\d]*: cannot open": (
+        "the DLA compiler is missing. On the Jetson itself, run: apt install nvidia-l4t-dla-compiler. "
+        "Start a container with --runtime nvidia"
+    ),
+    r"Assertion '__n < this->size\(\)' failed": (
+        "ONNX Runtime can abort like this on ARM while CPU cores are offline. "
+        "On a Jetson, choose a power mode with all cores through nvpmodel"
+    ),
     # On a Jetson, the last two come with the driver.
     r"(libcuda|libnvdla\w*|libnvos)\.so[.\d]*: cannot open": NO_DRIVER,
     r"lib(gomp|quadmath)\.so[.\d]*: cannot open": (

@@ -184,6 +184,8 @@ def test_tensorrt_whose_library_is_of_another_version(install):
     ("output", "cause"),
     [
         ("libcuda.so.1: cannot open shared object file", "no NVIDIA driver"),
+        ("libnvdla_compiler.so: cannot open shared object file", "nvidia-l4t-dla-compiler"),
+        ("stl_vector.h:1130: Assertion '__n < this->size()' failed.", "cores are offline.*nvpmodel"),
         ("libgomp.so.1: cannot open shared object file", "apt install libgomp1"),
         (
             "Could not load library libcudnn_cnn_infer.so.8. Error: x",

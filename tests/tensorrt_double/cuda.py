@@ -21,6 +21,9 @@ def pycuda(gpu):
         def compute_capability(self):
             return gpu.capability
 
+        def get_attribute(self, attribute):
+            return gpu.attribute(attribute)
+
         def retain_primary_context(self):
             return Context()
 
@@ -69,6 +72,7 @@ def pycuda(gpu):
         "Device": Device,
         "Stream": Stream,
         "Event": Event,
+        "device_attribute": enum.IntEnum("device_attribute", {"MULTIPROCESSOR_COUNT": 16}),
         "event_flags": enum.IntFlag("event_flags", "BLOCKING_SYNC DISABLE_TIMING"),
         "pagelocked_empty": pagelocked_empty,
         "mem_alloc": Allocation,
@@ -84,7 +88,7 @@ def cuda_bindings(gpu):
         OSError: ("CUDA_ERROR_ILLEGAL_ADDRESS", 700),
     }
     result = enum.IntEnum("CUresult", [("CUDA_SUCCESS", 0), *statuses.values()])
-    capability = "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY"
+    attributes = {"MULTIPROCESSOR_COUNT": 16, "COMPUTE_CAPABILITY_MAJOR": 75, "COMPUTE_CAPABILITY_MINOR": 76}
 
     def with_status(function, *arguments):
         try:
@@ -97,7 +101,7 @@ def cuda_bindings(gpu):
         "cuInit": lambda flags: None,
         "cuDeviceGet": lambda ordinal: [0][ordinal],
         "cuDeviceGetName": lambda length, device: gpu.name.encode() + b"\0".ljust(length - len(gpu.name)),
-        "cuDeviceGetAttribute": lambda attribute, device: gpu.capability[attribute - 75],
+        "cuDeviceGetAttribute": lambda attribute, device: gpu.attribute(attribute),
         "cuDevicePrimaryCtxRetain": lambda device: 1,
         "cuDevicePrimaryCtxRelease": lambda device: None,
         "cuCtxPushCurrent": lambda context: gpu.push(),
@@ -118,7 +122,9 @@ def cuda_bindings(gpu):
     }
     enums = [
         result,
-        enum.IntEnum("CUdevice_attribute", {f"{capability}_MAJOR": 75, f"{capability}_MINOR": 76}),
+        enum.IntEnum(
+            "CUdevice_attribute", {f"CU_DEVICE_ATTRIBUTE_{name}": n for name, n in attributes.items()}
+        ),
         enum.IntEnum("CUstream_flags", {"CU_STREAM_NON_BLOCKING": 1}),
         enum.IntEnum("CUevent_flags", {"CU_EVENT_BLOCKING_SYNC": 1, "CU_EVENT_DISABLE_TIMING": 2}),
     ]

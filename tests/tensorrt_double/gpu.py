@@ -15,8 +15,8 @@ POISON = 0xFF
 
 
 class Gpu:
-    def __init__(self, name="Orin", capability=(8, 7)):
-        self.name, self.capability = name, capability
+    def __init__(self, name="Orin", capability=(8, 7), multiprocessors=8):
+        self.name, self.capability, self.multiprocessors = name, capability, multiprocessors
         self.violations = []
         # How often each call was made, and the calls that are to fail the next time.
         self.calls, self.failing = collections.Counter(), set()
@@ -30,6 +30,9 @@ class Gpu:
 
     def query_driver(self):
         return gpus.Driver((12, 6), (gpus.Gpu(self.name, self.capability),))
+
+    def attribute(self, number):
+        return {16: self.multiprocessors, 75: self.capability[0], 76: self.capability[1]}[number]
 
     def require(self, condition, violation):
         if not condition:
@@ -142,6 +145,7 @@ class Gpu:
             self.streams[self.events[event][0]].popleft()()
 
     def drain(self, stream):
-        self.fails("drain")
+        if self.fails("drain"):
+            raise OSError("an illegal memory access was encountered")
         while self.streams[stream]:
             self.streams[stream].popleft()()

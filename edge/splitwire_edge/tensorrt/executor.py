@@ -91,8 +91,14 @@ class Executor:
         """The slot will be used again, and copies from or to it may still be queued."""
         try:
             yield
-        except BaseException:
-            self._device.drain()
+        except BaseException as error:
+            try:
+                self._device.drain()
+            except Exception:
+                # Not a frame's error: no later frame can succeed, and a supervisor must learn of it.
+                raise RuntimeUnavailableError(
+                    f"the GPU's context is broken for good, so restart this process: {error}"
+                ) from error
             raise
 
     def _enqueue(self, slot: Slot, inputs: Tensors) -> None:

@@ -44,10 +44,12 @@ def engine_graph(net: Net, store: FileStore, settings: EngineSettings) -> tuple[
             del graph.output[index]
     set_nodes(graph, graph.node)
     outputs = tuple(spec for spec in net.outputs if spec.name not in input_names)
-    guard = None
+    types = _element_types(skeleton)
+    # A model's own FP16 tensors stay so in either precision.
+    halves = {name: name for name, kind in types.items() if kind == onnx.TensorProto.FLOAT16}
     if settings.precision == "fp16":
-        crossing = settings.crossing or [spec.name for spec in outputs]
-        guard = add_guard(graph, to_half(graph, _element_types(skeleton), crossing))
+        halves |= to_half(graph, types, settings.crossing or [spec.name for spec in outputs])
+    guard = add_guard(graph, halves)
     used = {value.name for value in graph.input}
     inputs = tuple(spec for spec in net.inputs if spec.name in used)
     interface = Interface(inputs, outputs, settings.max_batch if net.batchable else 1, guard)

@@ -45,7 +45,8 @@ class Log:
 
         class Listener(trt.ILogger):  # type: ignore[misc]
             def log(self, severity: Any, msg: str) -> None:
-                logger.debug("TensorRT: %s", msg)
+                is_warning = severity == trt.ILogger.Severity.WARNING
+                logger.log(logging.INFO if is_warning else logging.DEBUG, "TensorRT: %s", msg)
                 if severity in serious:
                     errors.append(msg)
 

@@ -39,7 +39,7 @@ class OverflowGuard:
         if (failed := np.flatnonzero(~np.isfinite(sums))).size:
             raise HalfOverflowError(
                 f"FP16 overflowed on this frame, in or before tensor {self.watched[failed[0]]!r}. "
-                "Use the precision fp32 for this model."
+                "Use the precision fp32, with a model that was exported in FP32."
             )
 
 

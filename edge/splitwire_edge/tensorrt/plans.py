@@ -17,9 +17,9 @@ _HEADER_BYTES = len(_MAGIC) + hashlib.sha256().digest_size
 class PlanCache:
     """Processes may share the folder. Files are checked, since TensorRT can crash on a damaged one."""
 
-    def __init__(self, cache_dir: Path | None, tensorrt_version: str, gpu: Gpu) -> None:
+    def __init__(self, cache_dir: Path | None, tensorrt_version: str, gpu: Gpu, multiprocessors: int) -> None:
         self._folder = cache_dir / "engines" if cache_dir else None
-        self._platform = [tensorrt_version, gpu.name, *gpu.capability]
+        self._platform = [tensorrt_version, gpu.name, *gpu.capability, multiprocessors]
         self.timings_name = f"{self._key()}.timings"
 
     def plan_name(self, model: bytes, max_batch: int) -> str:

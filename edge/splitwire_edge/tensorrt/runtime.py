@@ -7,8 +7,9 @@ import traceback
 from typing import Any
 
 from splitwire_common.diagnosis import explained
-from splitwire_common.errors import RuntimeUnavailableError, SplitwireError, TensorError
+from splitwire_common.errors import InferenceError, RuntimeUnavailableError, SplitwireError, TensorError
 from splitwire_common.files import FileStore
+from splitwire_common.gpus import NoDriverError
 from splitwire_common.net import ONNX, Net, StoredGraph
 from splitwire_common.runtimes.base import Pending, Runtime, RuntimeOptions
 from splitwire_common.tensors import Array, Tensors
@@ -69,13 +70,32 @@ class TensorRtRuntime(Runtime):
         try:
             self._device = open_device(index)
         except RuntimeUnavailableError as error:
-            raise RuntimeUnavailableError(f"tensorrt cannot use gpu:{index}: {error}") from error
+            problems = [str(error)]
+            if not isinstance(error, NoDriverError):
+                # Users should hear of this before they have compiled PyCUDA.
+                try:
+                    load_tensorrt()
+                except RuntimeUnavailableError as another:
+                    problems.append(str(another))
+            raise RuntimeUnavailableError(
+                f"tensorrt cannot use gpu:{index}: {'. '.join(problems)}"
+            ) from error
         try:
             with self._device.current():
                 self._load(store)
+            self._try_a_frame()
         except BaseException:
             self.close()
             raise
+
+    def _try_a_frame(self) -> None:
+        """An engine can load and yet not run, for want of memory say."""
+        try:
+            self.warm_up()
+        except InferenceError as error:
+            raise RuntimeUnavailableError(
+                f"the engine loads, but does not run: {explained(str(error))}"
+            ) from error
 
     def _load(self, store: FileStore) -> None:
         try:
@@ -97,7 +117,8 @@ class TensorRtRuntime(Runtime):
             ) from error
 
     def _cached_or_built(self, trt: Any, model: bytes, interface: Interface) -> Any:
-        log, cache = log_of(trt), PlanCache(self._settings.cache_dir, trt.__version__, self._device.gpu)
+        log, device = log_of(trt), self._device
+        cache = PlanCache(self._settings.cache_dir, trt.__version__, device.gpu, device.multiprocessors)
         # The parser makes plugins of some operators, and loading a plan needs them too.
         if not trt.init_libnvinfer_plugins(log.listener, ""):
             raise RuntimeUnavailableError(f"TensorRT cannot load its plugins: {log.take_errors()}")

@@ -31,7 +31,7 @@ def top_net(path: str, route_index: int, precision: str | None) -> Iterator[Find
         yield Finding("onnxruntime", "ok", median_ms=reference_ms)
         if precision is None:
             return
-        yield f"building the {precision} engine of route {route.name}, if not cached; a Jetson takes minutes"
+        yield f"building the {precision} engine of route {route.name}, if not cached; it can take minutes"
         try:
             yield _engine(bundle, route, precision, expected, reference_ms)
         except SplitwireError as error:
@@ -68,7 +68,8 @@ def _engine(
     frames, allowed = trial_frames(route), TOLERANCES[precision]
     engine = open_edge_runtime("tensorrt", bundle.manifest, route, bundle, RuntimeOptions(), settings)
     with contextlib.closing(engine):
-        found = [engine.run(frame) for frame in frames]
+        # In flight together, as a stream's frames are.
+        found = [finish() for finish in [engine.start(frame) for frame in frames]]
         median_ms = _median_ms(engine, frames[0])
     errors = [
         item for pair in zip(expected, found, strict=True) for item in compared(bundle, route, *pair).items()

@@ -139,6 +139,8 @@ def _type_findings(node: ir.Node) -> Iterator[_Finding]:
         dtype = _TYPE(node.attributes.get_int("to", 0)) if kind == "Cast" else value.dtype
         if dtype == _TYPE.UINT8 and kind != "Cast":
             yield Refusers.ALL, "it makes uint8, which only a Cast can"
+        elif dtype == _TYPE.INT8 and kind == "Cast":
+            yield Refusers.V8_6, "it makes int8 only by quantising"
         elif dtype not in (_TYPE.UINT8, _TYPE.INT8):
             yield from _unknown_type(value.name, dtype)
     if kind in tables.FLOATS_ONLY and (first := node.inputs[0]) and first.dtype in _INTEGERS:

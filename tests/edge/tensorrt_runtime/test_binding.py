@@ -166,6 +166,13 @@ def test_a_failure_while_running_costs_one_frame(gpu, call):
         assert_same({"y": pending[0]()["y"] + pending[1]()["y"]}, {"y": -5 * X})
 
 
+def test_a_broken_context_is_more_than_one_frames_failure(gpu):
+    with engine(NEGATE) as runtime:
+        gpu.failing |= {"wait", "drain"}
+        with pytest.raises(RuntimeUnavailableError, match=r"(?i)restart this process.*illegal"):
+            runtime.run({"x": X})
+
+
 def test_an_old_tensorrt_is_refused():
     with (
         installed("8.5.2.2"),

@@ -137,16 +137,25 @@ def test_auto_takes_tensorrt_and_warns_when_it_cannot(gpu, cli, squares_server, 
     )
 
 
+def test_auto_leaves_an_engine_that_loads_but_does_not_run(gpu, cli, squares_server, photo):
+    gpu.failing.add("execute_async_v3")
+    status, lines, log = cli("detect", photo, "--server", squares_server, "--json")
+    assert (status, json.loads(lines[0])["labels"]) == (0, ["red"])
+    assert "(not tensorrt, because: the engine loads, but does not run" in log
+
+
 @pytest.mark.parametrize(
     ("absent", "message"),
     [
         ("tensorrt", "--system-site-packages"),
         ("pycuda.driver", "pycuda is not installed, and cuda-bindings is not"),
+        ("tensorrt pycuda.driver", "pycuda is not installed.*--system-site-packages"),
     ],
 )
 def test_a_missing_package_is_named(squares_server, absent, message):
     with tensorrt_double.installed(), pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, absent, None)
+        for module in absent.split():
+            patch.setitem(sys.modules, module, None)
         with pytest.raises(RuntimeUnavailableError, match=message):
             splitwire.Client(squares_server, edge_runtime="tensorrt").detect(scene())
 

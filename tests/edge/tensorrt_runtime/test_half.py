@@ -132,6 +132,31 @@ def test_an_overflow_deep_inside_is_an_error_though_relu_would_hide_it(activatio
         assert_same(runtime.run({"a0": X / 1000}), before)
 
 
+def exported_in_half():
+    mixing = np.where(np.eye(16), 15, -1)[..., None, None] / 16
+    nodes = [
+        node("Cast", "x", "h", to=TensorProto.FLOAT16),
+        *(node("Conv", "h loud", "c"), node("Relu", "c", "a")),
+        *(node("Conv", "a mixing", "d"), node("Relu", "d", "b")),
+        node("Cast", "b", "y", to=TensorProto.FLOAT),
+    ]
+    weights = {"loud": (abs(W) * 1000).astype(np.float16), "mixing": mixing.astype(np.float16)}
+    return make_model(nodes, {"x": X}, ["y"], weights)
+
+
+@pytest.mark.usefixtures("_any_gpu")
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_model_that_is_fp16_itself_is_guarded_in_either_precision(precision):
+    with engine(exported_in_half(), precision=precision) as runtime:
+        assert runtime.run({"x": X / 1000})["y"].any()
+        with pytest.raises(TensorError, match=r"FP16 overflowed .* tensor 'a'.* exported in FP32"):
+            runtime.run({"x": abs(X) * 100})
+
+
+def test_real_tensorrt_takes_the_guard_of_such_a_model():
+    assert rtx_plan(*stored_onnx(exported_in_half()))
+
+
 @pytest.mark.usefixtures("gpu")
 def test_without_the_guard_that_overflow_looks_like_an_empty_scene(monkeypatch):
     monkeypatch.setattr("splitwire_edge.tensorrt.graph.add_guard", lambda *_: None)

@@ -47,10 +47,10 @@ def test_precisions_do_not_share_an_engine(gpu, cache_dir):
 
 
 def test_another_version_or_gpu_gets_its_own_engine(builds, caplog):
-    platforms = [("10.3.0", "Orin"), ("10.4.0", "Orin"), ("10.3.0", "Thor")]
+    platforms = [("10.3.0", "Orin", 8), ("10.4.0", "Orin", 8), ("10.3.0", "Thor", 8), ("10.3.0", "Orin", 4)]
     for expected in (True, False):
-        for version, name in platforms:
-            with installed(version, gpu=Gpu(name)):
+        for version, name, multiprocessors in platforms:
+            with installed(version, gpu=Gpu(name, multiprocessors=multiprocessors)):
                 assert builds() == expected
                 assert "WARNING" not in caplog.text
 
@@ -59,7 +59,7 @@ def test_another_version_or_gpu_gets_its_own_engine(builds, caplog):
 def test_an_engine_whose_version_tag_changed_is_rebuilt(builds, cache_dir, caplog):
     builds()
     (path,) = plans(cache_dir)
-    cache = PlanCache(cache_dir, "any", Gpu())
+    cache = PlanCache(cache_dir, "any", Gpu(), 8)
     plan = bytearray(cache.get(path.name))
     # The tag is among the first bytes of a real plan and of the double's.
     plan[4:24] = bytes(byte ^ 1 for byte in plan[4:24])

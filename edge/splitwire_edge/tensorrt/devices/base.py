@@ -28,6 +28,8 @@ class Device(abc.ABC):
 
     library: ClassVar[str]
     gpu: Gpu
+    # Every Orin has the same name. This tells the boards, and their power modes, apart.
+    multiprocessors: int
     stream: int
 
     def __init__(self) -> None:

@@ -21,11 +21,12 @@ class CudaBindingsDevice(Device):
         _checked(cuda.cuInit(0))
         self._device = device = _checked(cuda.cuDeviceGet(index))
         name = _checked(cuda.cuDeviceGetName(_NAME_BYTES, device)).partition(b"\0")[0]
-        major, minor = (
+        major, minor, self.multiprocessors = (
             _checked(cuda.cuDeviceGetAttribute(attribute, device))
             for attribute in (
                 cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
                 cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+                cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
             )
         )
         self.gpu = Gpu(name.decode(errors="replace"), (major, minor))

@@ -21,6 +21,7 @@ class PycudaDevice(Device):
         cuda.init()
         device = cuda.Device(index)
         self.gpu = Gpu(device.name(), device.compute_capability())
+        self.multiprocessors = device.get_attribute(cuda.device_attribute.MULTIPROCESSOR_COUNT)
         self._primary = _primary_context(cuda, index)
         self._allocations: list[Any] = []
         self._events: list[Any] = []
