@@ -179,7 +179,7 @@ def test_the_stages_of_successive_frames_overlap(client, monkeypatch):
 
         monkeypatch.setattr(owner, method, waiting)
 
-    hold(Runtime, "run", lambda tensors: "top" if "pixels" in tensors else "bottom")
+    hold(Runtime, "start", lambda tensors: "top" if "pixels" in tensors else "bottom")
     hold(Codec, "decode", lambda _: "decode")
     hold(Codec, "encode", lambda _: "encode")
     top = client._connection.ready_pipeline._top
@@ -259,7 +259,7 @@ def test_models_are_chosen_by_name(squares, tmp_path):
     [
         ({"codec": "fitted"}, splitwire.UsageError, "no codec 'fitted'; it has int8, lossless"),
         ({"level": 3}, splitwire.UsageError, "no levels"),
-        ({"edge_runtime": "tensorrt"}, splitwire.RuntimeUnavailableError, "TensorRT"),
+        ({"edge_runtime": "tensorrt"}, splitwire.RuntimeUnavailableError, "tensorrt cannot use gpu:0"),
         ({"timeout_s": 0}, splitwire.UsageError, "timeout_s"),
         ({"window": 0}, splitwire.UsageError, "window"),
     ],

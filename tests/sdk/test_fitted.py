@@ -229,17 +229,17 @@ def test_a_damaged_payload_fails_its_frame_alone(position, client, tap):
     ("net_input", "error"), [("pixels", splitwire.TensorError), ("colours", splitwire.InferenceError)]
 )
 def test_a_frame_that_fails_in_either_net_leaves_the_chain_whole(net_input, error, client, tap, monkeypatch):
-    real, calls = Runtime.run, itertools.count()
+    real, calls = Runtime.start, itertools.count()
 
-    def run(self, inputs):
-        outputs = real(self, inputs)
+    def start(self, inputs):
+        outputs = real(self, inputs)()
         if net_input in inputs and next(calls) == 5:
             if net_input == "colours":
                 raise splitwire.InferenceError("out of memory")
             outputs["colours_peak"][:] = np.nan
-        return outputs
+        return lambda: outputs
 
-    monkeypatch.setattr(Runtime, "run", run)
+    monkeypatch.setattr(Runtime, "start", start)
     split_off(list(client.stream(shots(12), return_exceptions=True)), 5, error)
     assert tap.key_frames == 1
 
@@ -347,10 +347,10 @@ def test_the_stages_of_a_chain_overlap_and_stay_off_the_event_loop(client, monke
 
         monkeypatch.setattr(owner, method, waiting)
 
-    hold(Runtime, "run", 0, lambda tensors: "colours" in tensors)
+    hold(Runtime, "start", 0, lambda tensors: "colours" in tensors)
     hold(Codec, "decode", 1)
     hold(Codec, "encode", 2)
-    hold(Runtime, "run", 3, lambda tensors: "pixels" in tensors)
+    hold(Runtime, "start", 3, lambda tensors: "pixels" in tensors)
     assert_follows_the_square(client.stream(shots(4)), range(4))
     assert threads == {f"splitwire-{stage}" for stage in ("top", "encode", "decode", "bottom")}
 
