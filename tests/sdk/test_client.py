@@ -2,6 +2,7 @@ import asyncio
 import collections
 import io
 import itertools
+import os
 import subprocess
 import sys
 import threading
@@ -309,6 +310,30 @@ def test_a_forked_child_is_refused_at_once_and_a_spawned_one_works(squares_serve
         [sys.executable, tmp_path / "forking.py", squares_server], text=True, timeout=120
     )
     assert output.splitlines() == ["refused True", "refused True", "child 0 parent 0", "spawned 16"]
+
+
+def test_children_that_never_use_a_client_survive_their_fork(squares_server):
+    script = """
+import os, sys, time, numpy as np, splitwire
+with splitwire.Client(sys.argv[1]) as client:
+    for _ in range(60):
+        client.detect(np.zeros((8, 8, 3), np.uint8))
+        if (child := os.fork()) == 0:
+            time.sleep(0.02)
+            os._exit(0)
+        print(os.waitpid(child, 0)[1])
+"""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("GRPC_")}
+    done = subprocess.run(
+        [sys.executable, "-c", script, squares_server],
+        capture_output=True,
+        text=True,
+        timeout=120,
+        env=environment,
+        check=True,
+    )
+    assert done.stdout.split() == ["0"] * 60
+    assert "fork_posix" not in done.stderr
 
 
 def test_importing_the_package_loads_no_heavy_library():
