@@ -1,6 +1,7 @@
 import pytest
 
 from splitwire._cli import main
+from tests.fitted_support import fitted_square_finder
 from tests.graphs import square_finder
 from tests.servers import server
 
@@ -20,6 +21,12 @@ def squares(tmp_path_factory):
 @pytest.fixture(scope="session")
 def squares_server(squares):
     with server(squares) as address:
+        yield address
+
+
+@pytest.fixture(scope="module")
+def fitted_server(tmp_path_factory):
+    with server(fitted_square_finder(tmp_path_factory.mktemp("fitted"))) as address:
         yield address
 
 

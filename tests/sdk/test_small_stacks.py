@@ -17,9 +17,7 @@ from splitwire_common.threads import STACK_BYTES
 from tests import small_stack_host
 from tests.assets import ROOT, asset
 from tests.calibration_support import fit_of, manifest_of, save_frames, spot_finder, spots
-from tests.fitted_support import fitted_square_finder
 from tests.graphs import scene
-from tests.servers import server
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="asks glibc for the size of a stack")
 
@@ -42,12 +40,6 @@ def in_host(*arguments, **environment):
 
 
 @pytest.fixture(scope="module")
-def address(tmp_path_factory):
-    with server(fitted_square_finder(tmp_path_factory.mktemp("fitted"))) as address:
-        yield address
-
-
-@pytest.fixture(scope="module")
 def pictures(tmp_path_factory):
     folder, picture = tmp_path_factory.mktemp("pictures"), Image.fromarray(scene(blue=5, cell=64))
     for name in FORMATS:
@@ -60,8 +52,8 @@ def test_the_host_dies_of_a_deep_call():
 
 
 @pytest.mark.parametrize(("client", "more_threads"), [("blocking", {"feeder"}), ("with_asyncio", set())])
-def test_a_client_works_with_every_codec_and_format(client, more_threads, address, pictures):
-    labels, threads = in_host(client, address, "fitted,int8,lossless", *pictures)
+def test_a_client_works_with_every_codec_and_format(client, more_threads, fitted_server, pictures):
+    labels, threads = in_host(client, fitted_server, "fitted,int8,lossless", *pictures)
     assert labels == [["blue"]] * (3 * 2 * len(pictures))
     assert threads >= {"loop", "files", "top", "encode", *more_threads}
 
@@ -89,8 +81,10 @@ def test_a_split_on_the_main_thread_stays_there_for_ctrl_c(squares, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_client_compiles_the_fitted_codec(address, pictures, tmp_path):
-    labels, _ = in_host("blocking", address, "fitted", pictures[0], NUMBA_CACHE_DIR=str(tmp_path / "numba"))
+def test_a_client_compiles_the_fitted_codec(fitted_server, pictures, tmp_path):
+    labels, _ = in_host(
+        "blocking", fitted_server, "fitted", pictures[0], NUMBA_CACHE_DIR=str(tmp_path / "numba")
+    )
     assert labels == [["blue"]] * 2
     assert list((tmp_path / "numba").rglob("*.nbc"))
 

@@ -58,6 +58,7 @@ class Runtime(abc.ABC):
             reason = net.unsupported.get(self.graph_format, "the bundle has no graph for it")
             raise RuntimeUnavailableError(f"{self.name} cannot run this net: {reason}")
         self.net = net
+        self._is_warm = False
         self._open(net.graphs[self.graph_format], store, options)
 
     def run(self, inputs: Tensors) -> dict[str, Array]:
@@ -80,8 +81,10 @@ class Runtime(abc.ABC):
         return finish
 
     def warm_up(self) -> None:
-        """Pays for lazy initialisation before the first real frame does."""
-        self.run({spec.name: np.zeros(spec.static_shape, spec.dtype) for spec in self.net.inputs})
+        """Pays for lazy initialisation before the first real frame does. Later calls cost nothing."""
+        if not self._is_warm:
+            self.run({spec.name: np.zeros(spec.static_shape, spec.dtype) for spec in self.net.inputs})
+            self._is_warm = True
 
     def _batch_size(self, inputs: Tensors) -> int:
         first = inputs.get(self.net.inputs[0].name)

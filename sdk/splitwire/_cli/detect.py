@@ -9,6 +9,7 @@ from splitwire._cli.arguments import CLOUD_RUNTIMES, fraction, positive_integer,
 from splitwire._cli.console import progress_bar
 from splitwire._cli.local_server import local_server
 from splitwire_common.errors import UsageError
+from splitwire_edge.tensorrt.settings import PRECISIONS
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="auto takes tensorrt wherever it works",
     )
     parser.add_argument(
-        "--precision", choices=("fp32", "fp16"), default="fp32", help="of the TensorRT engine (default: fp32)"
+        "--precision", choices=PRECISIONS, default="fp32", help="of the TensorRT engine (default: fp32)"
     )
     parser.add_argument(
         "--threads", type=positive_integer, metavar="N", help="compute threads for the top net"

@@ -12,6 +12,7 @@ from splitwire._cli.arguments import seconds
 from splitwire._cli.console import printable
 from splitwire._doctor.findings import Finding
 from splitwire_common.errors import UsageError
+from splitwire_edge.tensorrt.settings import PRECISIONS
 
 _PROBE_TIMEOUT_S, _SELF_TEST_TIMEOUT_S = 120, 3600
 _MIN_DETAIL_COLUMNS = 40
@@ -20,7 +21,7 @@ _MIN_DETAIL_COLUMNS = 40
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundle", nargs="?", type=Path, metavar="BUNDLE")
     parser.add_argument(
-        "--precision", choices=("fp32", "fp16"), help="of the bundle's TensorRT engines (default: fp32)"
+        "--precision", choices=PRECISIONS, help="of the bundle's TensorRT engines (default: fp32)"
     )
     parser.add_argument(
         "--timeout",

@@ -5,17 +5,16 @@ import json
 import pkgutil
 import signal
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from splitwire_common.threads import large_stacks
+from splitwire_common.threads import LargeStackExecutor
 
 
 def main() -> None:
     # Python's own handler would wait for a probe that hangs.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     # On such a thread the server and the client run their nets too.
-    with large_stacks(), ThreadPoolExecutor(1) as pool:
+    with LargeStackExecutor(1) as pool:
         pool.submit(_report, *sys.argv[1:]).result()
 
 

@@ -95,7 +95,7 @@ def tensorrt() -> Iterator[Finding]:
                 trt.Builder(log.listener)
             except TypeError:
                 # That is all it raises; the cause is in its log.
-                detail = f"its builder does not start: {explained(log.take_errors())}"
+                detail = f"its builder does not start: {log.take_errors()}"
                 return Finding("tensorrt", "failed", detail, trt.__version__)
             return Finding("tensorrt", "ok", f"on {device.gpu}, through {device.library}", trt.__version__)
 

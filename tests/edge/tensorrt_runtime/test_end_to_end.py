@@ -16,17 +16,11 @@ import splitwire
 from splitwire_common.errors import RuntimeUnavailableError
 from splitwire_common.gpus import query_driver
 from tests import tensorrt_double
-from tests.fitted_support import fitted_square_finder, with_fitted_route
+from tests.fitted_support import with_fitted_route
 from tests.graphs import SIDE, cell_box, save_model, scene, split_raw, square_finder
 from tests.servers import run_cli, server, wait_until
 
 CODECS = ("lossless", "int8", "fitted")
-
-
-@pytest.fixture(scope="module")
-def address(tmp_path_factory):
-    with server(fitted_square_finder(tmp_path_factory.mktemp("fitted"))) as at:
-        yield at
 
 
 @pytest.fixture(scope="module")
@@ -70,15 +64,20 @@ def flat(*colour):
 @pytest.mark.usefixtures("_any_gpu")
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("codec", CODECS)
-def test_a_stream_finds_each_frames_own_square(address, codec, precision):
-    with splitwire.Client(address, codec=codec, edge_runtime="tensorrt", precision=precision) as client:
+def test_a_stream_finds_each_frames_own_square(fitted_server, codec, precision):
+    with splitwire.Client(fitted_server, codec=codec, edge_runtime="tensorrt", precision=precision) as client:
         results = list(client.stream(scene(red=number) for number in range(16)))
     assert [found.boxes.tolist() for found in results] == [[cell_box(number)] for number in range(16)]
     assert all(found.timings_ms["top"] > 0 for found in results)
 
 
-def test_waiting_frames_are_in_flight_two_at_a_time(gpu, address):
-    with splitwire.Client(address, edge_runtime="tensorrt") as client, ThreadPoolExecutor(4) as pool:
+def test_a_client_warms_its_engine_up_once(gpu, squares_server):
+    with splitwire.Client(squares_server, edge_runtime="tensorrt"):
+        assert gpu.calls["execute_async_v3"] == 1
+
+
+def test_waiting_frames_are_in_flight_two_at_a_time(gpu, fitted_server):
+    with splitwire.Client(fitted_server, edge_runtime="tensorrt") as client, ThreadPoolExecutor(4) as pool:
         stage, drained = client._connection.ready_pipeline._top, threading.Event()
         stage._executor.submit(drained.wait, 20)
         futures = [pool.submit(client.detect, scene(blue=number)) for number in range(4)]
