@@ -1,0 +1,1 @@
+"""`splitwire edge`: cameras in, detections out. docs/edge.md is its manual."""

@@ -1,0 +1,139 @@
+"""An SQLite file that has a format version, is bounded in bytes, and goes on working on a full disk."""
+
+import contextlib
+import logging
+import sqlite3
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from splitwire_common.errors import SplitwireError
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_PAGE_BYTES = 4096
+# Enough for any one transaction. It is taken at the start, since a full disk would not give it later.
+_JOURNAL_BYTES = 256 * 1024
+
+
+class StateError(SplitwireError):
+    """The daemon's state folder cannot be used."""
+
+
+class Database:
+    """For one thread at a time."""
+
+    def __init__(self, path: Path, schema: str, version: int, max_bytes: int) -> None:
+        """A damaged file is set aside. Raises StateError for one that is newer, or cannot be written."""
+        self.path, self.max_bytes = path, max_bytes
+        self._schema, self._version = schema, version
+        try:
+            try:
+                self._open()
+            except sqlite3.DatabaseError as error:
+                if not is_damage(error):
+                    raise
+                self.start_anew(error)
+        except (sqlite3.Error, OSError) as error:
+            raise StateError(
+                f"cannot use {path}: {error}. Give state_dir a folder that is writable and has room."
+            ) from error
+
+    @property
+    def used_bytes(self) -> int:
+        return (self._pragma("page_count") - self._pragma("freelist_count")) * _PAGE_BYTES
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        self.connection.execute("BEGIN IMMEDIATE")
+        try:
+            yield self.connection
+            self.connection.execute("COMMIT")
+        finally:
+            if self.connection.in_transaction:
+                self.connection.execute("ROLLBACK")
+
+    def write(self, change: Callable[[], object], evict: Callable[[int], Sequence[T]]) -> Sequence[T]:
+        """Runs `change`, after as few evictions as make room for it, and returns what was evicted.
+
+        `evict(n)` deletes the n oldest rows, or all if there are fewer, and returns one item for each.
+        Both share a transaction, so if this raises sqlite3.Error, nothing has been lost.
+        """
+        count = 0
+        while True:
+            evicted: Sequence[T] = ()
+            try:
+                with self.transaction():
+                    evicted = evict(count) if count else ()
+                    change()
+                return evicted
+            except sqlite3.OperationalError:
+                # The bound, a full disk and a quota each have another error code.
+                if len(evicted) < count:
+                    raise
+                count = count * 2 or 1
+
+    def shrink(self, evict: Callable[[int], Sequence[T]]) -> list[T]:
+        """Brings a file from before a lower bound down to it."""
+        evicted: list[T] = []
+        while self.used_bytes > self.max_bytes:
+            with self.transaction():
+                if not (some := evict(16)):
+                    break
+            evicted += some
+        if self._pragma("page_count") * _PAGE_BYTES > self.max_bytes:
+            self.connection.executescript("PRAGMA incremental_vacuum")
+        self._limit_size()
+        return evicted
+
+    def start_anew(self, damage: Exception) -> None:
+        """Keeps the damaged file, in place of any earlier one."""
+        self.close()
+        aside = self.path.with_suffix(".damaged")
+        self.path.replace(aside)
+        self._journal.unlink(missing_ok=True)
+        logger.error("%s is damaged (%s). It is kept as %s, and a new one starts.", self.path, damage, aside)
+        self._open()
+
+    def close(self) -> None:
+        self.connection.close()
+
+    @property
+    def _journal(self) -> Path:
+        return self.path.with_name(f"{self.path.name}-journal")
+
+    def _open(self) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.connection = sqlite3.connect(self.path, isolation_level=None, check_same_thread=False)
+        if (found := self._pragma("user_version")) > self._version:
+            self.close()
+            raise StateError(
+                f"{self.path} has format version {found}, which is newer than this splitwire reads "
+                f"(up to {self._version}). Upgrade splitwire."
+            )
+        # A write-ahead log needs new room even to delete. A journal that persists keeps the room that it has.
+        self.connection.executescript(
+            f"""PRAGMA page_size = {_PAGE_BYTES}; PRAGMA journal_mode = PERSIST; PRAGMA secure_delete = OFF;
+            PRAGMA journal_size_limit = {_JOURNAL_BYTES}; PRAGMA temp_store = MEMORY;"""
+        )
+        if not found:
+            self.connection.executescript(
+                f"""PRAGMA auto_vacuum = INCREMENTAL;
+                BEGIN; {self._schema}; PRAGMA user_version = {self._version}; COMMIT;"""
+            )
+        self._limit_size()
+        with contextlib.suppress(OSError), self._journal.open("ab") as journal:
+            journal.write(bytes(max(0, _JOURNAL_BYTES - journal.tell())))
+
+    def _limit_size(self) -> None:
+        self._pragma(f"max_page_count = {self.max_bytes // _PAGE_BYTES}")
+
+    def _pragma(self, text: str) -> int:
+        return int(self.connection.execute(f"PRAGMA {text}").fetchone()[0])
+
+
+def is_damage(error: Exception) -> bool:
+    """Python has no class of its own for a malformed file, and error codes only from 3.11 on."""
+    return type(error) is sqlite3.DatabaseError
