@@ -4,44 +4,59 @@ import socket
 from pathlib import Path
 from typing import Annotated, Literal, TypeAlias
 
-from pydantic import Field, SecretStr
+from pydantic import ConfigDict, Field, SecretStr
 
 from splitwire_common.schema import Record
-from splitwire_common.spec import Fraction
+from splitwire_edge.daemon.config_values import (
+    DEFAULT_MOTION,
+    Class,
+    Fraction,
+    Listen,
+    Name,
+    Number,
+    OneOrMore,
+    Point,
+    Server,
+    on_or_off,
+)
 
-Seconds: TypeAlias = Annotated[float, Field(gt=0, lt=1e6)]
-Megabytes: TypeAlias = Annotated[float, Field(ge=1, le=1e6)]
+Seconds: TypeAlias = Annotated[float, Field(gt=0, lt=1e6), Number]
+Megabytes: TypeAlias = Annotated[float, Field(ge=1, le=1e6), Number]
 Secret: TypeAlias = SecretStr
 
 MEGABYTE = 1_000_000
 
 
-class TlsConfig(Record):
+class Table(Record):
+    model_config = ConfigDict(hide_input_in_errors=True)
+
+
+class TlsConfig(Table):
     # Without it, the system's authorities are trusted.
     ca: Path | None = None
     certificate: Path | None = None
     key: Path | None = None
 
 
-class ZoneConfig(Record):
-    name: str
+class ZoneConfig(Table):
+    name: Name
     # A polygon's corners as x, y in shares of the picture, so that they hold at any resolution.
-    points: tuple[tuple[Fraction, Fraction], ...] = Field(min_length=3)
+    points: tuple[Point, ...] = Field(min_length=3)
     exclude: bool = False
 
 
-class CameraConfig(Record):
-    name: str
+class CameraConfig(Table):
+    name: Name
     # An address, which may hold a password, or an absolute path.
     source: Secret
     username: str | None = None
     password: Secret | None = None
     model: str | None = None
-    max_fps: Annotated[float, Field(gt=0, le=1000)] | None = None
+    max_fps: Annotated[float, Field(gt=0, le=1000), Number] | None = None
     # The share of the picture that has to change. None lets every frame through.
-    motion: Fraction | None = None
+    motion: Annotated[Fraction | None, on_or_off(DEFAULT_MOTION)] = None
     # Labels or class numbers. None keeps all.
-    classes: tuple[str | int, ...] | None = None
+    classes: Annotated[tuple[Class, ...] | None, OneOrMore] = None
     min_score: Fraction | None = None
     zones: tuple[ZoneConfig, ...] = ()
     stall_timeout_s: Seconds = 10
@@ -49,9 +64,9 @@ class CameraConfig(Record):
     hardware_decoding: str = "auto"
 
 
-class _SinkConfig(Record):
+class _SinkConfig(Table):
     # "events" needs the table [events].
-    send: tuple[Literal["frames", "events"], ...] = ("frames", "events")
+    send: Annotated[tuple[Literal["frames", "events"], ...], OneOrMore] = ("frames", "events")
     # Whether frames without detections are left out.
     skip_empty: bool = False
     # For records that the sink has not taken yet.
@@ -61,20 +76,20 @@ class _SinkConfig(Record):
 class JsonlConfig(_SinkConfig):
     type: Literal["jsonl"]
     path: Path
-    rotate_mb: Annotated[float, Field(gt=0, le=1e6)] = 100
-    keep_files: Annotated[int, Field(ge=1, le=10_000)] = 5
+    rotate_mb: Annotated[float, Field(gt=0, le=1e6), Number] = 100
+    keep_files: Annotated[int, Field(ge=1, le=10_000), Number] = 5
 
 
 class MqttConfig(_SinkConfig):
     type: Literal["mqtt"]
-    host: str
+    host: Name
     # 1883, or 8883 with TLS.
-    port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    port: Annotated[int, Field(ge=1, le=65535), Number] | None = None
     # The prefix of all topics. By default splitwire/DEVICE.
     topic: str | None = None
     username: str | None = None
     password: Secret | None = None
-    tls: TlsConfig | None = None
+    tls: Annotated[TlsConfig | None, on_or_off({})] = None
 
 
 class WebhookConfig(_SinkConfig):
@@ -82,46 +97,46 @@ class WebhookConfig(_SinkConfig):
     url: Secret
     headers: dict[str, Secret] = {}
     timeout_s: Seconds = 10
-    tls: TlsConfig | None = None
+    tls: Annotated[TlsConfig | None, on_or_off({})] = None
 
 
 SinkConfig: TypeAlias = Annotated[JsonlConfig | MqttConfig | WebhookConfig, Field(discriminator="type")]
 
 
-class EventsConfig(Record):
+class EventsConfig(Table):
     # In how many frames an object has to be seen before it is reported.
-    min_frames: Annotated[int, Field(ge=1, le=1000)] = 3
+    min_frames: Annotated[int, Field(ge=1, le=1000), Number] = 3
     # For how long answered frames have to miss it before it has left.
     leave_after_s: Seconds = 5
     # 0 keeps none.
-    snapshots_mb: Annotated[float, Field(ge=0, le=1e6)] = 200
+    snapshots_mb: Annotated[float, Field(ge=0, le=1e6), Number] = 200
 
 
-class Config(Record):
+class Config(Table):
     # In the order of preference.
-    server: tuple[str, ...] = Field(min_length=1)
+    server: Annotated[tuple[Server, ...], OneOrMore]
     state_dir: Path
     cameras: tuple[CameraConfig, ...] = Field(min_length=1)
     sinks: tuple[SinkConfig, ...] = Field(min_length=1)
-    device: str = Field(default_factory=socket.gethostname)
+    device: Name = Field(default_factory=socket.gethostname)
 
-    tls: TlsConfig | None = None
+    tls: Annotated[TlsConfig | None, on_or_off({})] = None
     token: Secret | None = None
     timeout_s: Seconds = 30
-    window: Annotated[int, Field(ge=1, le=256)] = 8
+    window: Annotated[int, Field(ge=1, le=256), Number] = 8
     target_delay_s: Seconds = 0.5
 
     # For cameras that name none. None suits a server with one model.
     model: str | None = None
     model_check_s: Seconds = 60
     codec: Literal["lossless", "int8", "fitted"] | None = None
-    level: Annotated[int, Field(ge=1)] | None = None
+    level: Annotated[int, Field(ge=1), Number] | None = None
     runtime: Literal["auto", "tensorrt", "onnxruntime"] = "auto"
     precision: Literal["fp32", "fp16"] = "fp32"
-    threads: Annotated[int, Field(ge=1, le=1024)] | None = None
+    threads: Annotated[int, Field(ge=1, le=1024), Number] | None = None
 
     outage: Literal["spool", "local"] = "spool"
     spool_mb: Megabytes = 500
-    events: EventsConfig | None = None
+    events: Annotated[EventsConfig | None, on_or_off({})] = None
     # HOST:PORT of the status page, metrics and health, or False. None takes the default if that is free.
-    listen: str | Literal[False] | None = None
+    listen: Annotated[str | Literal[False] | None, Listen] = None
