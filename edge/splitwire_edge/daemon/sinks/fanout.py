@@ -1,0 +1,131 @@
+"""Hands each record to all the sinks that want it."""
+
+import contextlib
+import json
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, Literal
+
+from splitwire_edge.daemon.config import MEGABYTE, JsonlConfig, MqttConfig, SinkConfig
+from splitwire_edge.daemon.sinks.addresses import keys_of
+from splitwire_edge.daemon.sinks.backlog import Backlog
+from splitwire_edge.daemon.sinks.destination import Destination, SinkError
+from splitwire_edge.daemon.sinks.jsonl import open_json_lines
+from splitwire_edge.daemon.sinks.sink import Sink
+from splitwire_edge.daemon.status import CameraState, SinkStatus
+
+logger = logging.getLogger(__name__)
+
+
+class Sinks:
+    """Each sink gets its records in order and at least once, however slow the others are."""
+
+    def __init__(self, configs: Sequence[SinkConfig], device: str, state_dir: Path) -> None:
+        """Raises SinkError or StateError. It never waits for the network."""
+        self._device = device
+        self._sinks: list[Sink] = []
+        folder, keys = state_dir / "outboxes", keys_of(configs)
+        _refuse_shared_files(configs)
+        seen: Counter[str] = Counter()
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.close, 0)
+            for config, key in zip(configs, keys, strict=True):
+                seen[config.type] += 1
+                name = config.type if seen[config.type] == 1 else f"{config.type}-{seen[config.type]}"
+                backlog = Backlog(name, folder / f"{key}.sqlite", int(config.outbox_mb * MEGABYTE))
+                try:
+                    self._sinks.append(Sink(name, config, _destination(config, device, key), backlog))
+                except SinkError as error:
+                    backlog.close()
+                    raise SinkError(f"sink {name}: {error}") from error.__cause__
+            undo.pop_all()
+        for path in sorted(folder.glob("*.sqlite")):
+            if path.stem not in keys:
+                logger.warning(
+                    "%s is the outbox of a sink that is no longer configured. Configure it again to have "
+                    "any records in it delivered, or delete the file.",
+                    path,
+                )
+
+    def publish(
+        self, kind: Literal["frames", "events"], camera: str, record: dict[str, Any], *, durable: bool = False
+    ) -> Future[None]:
+        """Never blocks. The future ends when each sink has delivered, stored, left out or dropped the record.
+
+        A durable record gets there within a fraction of a second, and then survives a power cut.
+        """
+        is_empty = kind == "frames" and not record.get("boxes") and "error" not in record
+        takers = [s for s in self._sinks if kind in s.config.send and not (is_empty and s.config.skip_empty)]
+        countdown = _Countdown(len(takers))
+        if takers:
+            payload = _encode({"device": self._device, **record})
+            for sink in takers:
+                sink.add(kind, camera, payload, durable, countdown.step)
+        return countdown.future
+
+    def camera_state(self, camera: str, state: CameraState | None) -> None:
+        """None says that the camera was removed."""
+        for sink in self._sinks:
+            sink.destination.camera_state(camera, state)
+
+    def status(self) -> tuple[SinkStatus, ...]:
+        return tuple(sink.status() for sink in self._sinks)
+
+    def close(self, timeout_s: float) -> None:
+        """Delivers what it can in the time, and leaves the rest in the outboxes."""
+        deadline = time.monotonic() + timeout_s
+        for sink in self._sinks:
+            sink.start_draining()
+        for sink in self._sinks:
+            sink.close(deadline)
+
+
+class _Countdown:
+    def __init__(self, count: int) -> None:
+        self.future: Future[None] = Future()
+        # A running future cannot be cancelled under the thread that ends it.
+        self.future.set_running_or_notify_cancel()
+        self._lock = threading.Lock()
+        self._left = count + 1
+        self.step()
+
+    def step(self) -> None:
+        with self._lock:
+            self._left -= 1
+            is_last = self._left == 0
+        if is_last:
+            self.future.set_result(None)
+
+
+def _destination(config: SinkConfig, device: str, key: str) -> Destination:
+    if isinstance(config, JsonlConfig):
+        return open_json_lines(config)
+    # Their libraries cost megabytes, which a device without such a sink keeps.
+    if isinstance(config, MqttConfig):
+        from splitwire_edge.daemon.sinks.mqtt import Mqtt
+
+        return Mqtt(config, device, key)
+    from splitwire_edge.daemon.sinks.webhook import Webhook
+
+    return Webhook(config)
+
+
+def _refuse_shared_files(configs: Sequence[SinkConfig]) -> None:
+    paths = Counter(config.path.absolute() for config in configs if isinstance(config, JsonlConfig))
+    for path, count in paths.items():
+        if count > 1:
+            raise SinkError(f"{count} sinks write to {path}. Give each a path of its own.")
+
+
+def _encode(record: dict[str, Any]) -> bytes:
+    """ASCII, so that a file name that is not UTF-8 cannot make it invalid."""
+    try:
+        return json.dumps(record, separators=(",", ":"), allow_nan=False).encode()
+    except ValueError:
+        # JSON has no NaN and no infinity.
+        return _encode(json.loads(json.dumps(record), parse_constant=lambda _: None))

@@ -1,0 +1,114 @@
+"""POSTs each record to an HTTP address."""
+
+import contextlib
+import http.client
+import logging
+import re
+import threading
+from urllib.parse import urlsplit
+
+import urllib3
+
+from splitwire_edge.daemon.config import TlsConfig, WebhookConfig
+from splitwire_edge.daemon.sinks.addresses import basic_credentials
+from splitwire_edge.daemon.sinks.backlog import Backlog
+from splitwire_edge.daemon.sinks.destination import Destination, SinkError
+from splitwire_edge.daemon.sinks.network import explain, tls_context
+from splitwire_edge.daemon.sinks.trouble import Trouble
+
+# These say nothing against the record. It waits, since someone can mend the address or the credentials.
+_REMEDIES = {
+    **dict.fromkeys(range(300, 400), "Redirects are not followed: set url to the final address."),
+    **dict.fromkeys((401, 403, 407), "Check the credentials in url and headers."),
+    **dict.fromkeys((404, 405, 410), "Check url."),
+    **dict.fromkeys((408, 421, 423, 425, 429, *range(500, 600)), "It is tried again."),
+}
+_MAX_RETRY_AFTER_S = 300
+# A longer reply costs more than a new connection.
+_MAX_REPLY_BYTES = 16 * 1024
+_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
+_NETWORK_ERRORS = (urllib3.exceptions.HTTPError, http.client.HTTPException, OSError)
+
+# urllib3 logs whole addresses, and many a webhook's path is its password.
+_this_thread = threading.local()
+for _name in ("urllib3.connection", "urllib3.connectionpool", "urllib3.response"):
+    logging.getLogger(_name).addFilter(lambda _: not hasattr(_this_thread, "is_webhook"))
+
+
+class Webhook(Destination):
+    def __init__(self, config: WebhookConfig) -> None:
+        url = config.url.get_secret_value()
+        try:
+            address, credentials = urllib3.util.parse_url(url), basic_credentials(url)
+            is_valid = address.scheme in ("http", "https") and urlsplit(url).hostname
+        except ValueError:
+            is_valid = False
+        if not is_valid or not address.host:
+            raise SinkError(
+                "url is not an http:// or https:// address. Correct it, and percent-encode any punctuation "
+                "in a password."
+            )
+        self.target, self._path = f"{address.scheme}://{address.netloc}", address.request_uri
+        self._headers = _headers(config, credentials)
+        self._pool: urllib3.HTTPConnectionPool
+        if address.scheme == "https":
+            context = tls_context(config.tls or TlsConfig())
+            self._pool = urllib3.HTTPSConnectionPool(
+                address.host, address.port or 443, timeout=config.timeout_s, ssl_context=context
+            )
+        elif config.tls:
+            raise SinkError("tls is set, but url starts with http://. Use https://, or remove tls.")
+        else:
+            self._pool = urllib3.HTTPConnectionPool(address.host, address.port or 80, config.timeout_s)
+
+    def deliver(self, backlog: Backlog, trouble: Trouble) -> None:
+        _this_thread.is_webhook = True
+        while messages := backlog.peek(1, wait=True):
+            response = self._post(messages[0].payload)
+            status = response.status
+            if status in _REMEDIES:
+                raise SinkError(f"it answers HTTP {status}. {_REMEDIES[status]}", _retry_after_s(response))
+            if is_delivered := 200 <= status < 300:
+                trouble.clear()
+            else:
+                trouble.report(f"it refuses records with HTTP {status}, so they are dropped. See its log.")
+            backlog.settle(messages[0], is_delivered=is_delivered)
+
+    def release(self) -> None:
+        self._pool.close()
+
+    def _post(self, body: bytes) -> urllib3.BaseHTTPResponse:
+        try:
+            response = self._pool.urlopen(
+                "POST", self._path, body, self._headers, retries=False, redirect=False, preload_content=False
+            )
+        except _NETWORK_ERRORS as error:
+            raise SinkError(f"cannot post: {explain(error)}") from None
+        # The status has settled the record. Only a reply that is read to its end leaves the connection usable.
+        with contextlib.suppress(*_NETWORK_ERRORS):
+            response.read(_MAX_REPLY_BYTES, decode_content=False)
+        response.close()
+        response.release_conn()
+        return response
+
+
+def _headers(config: WebhookConfig, credentials: str) -> urllib3.HTTPHeaderDict:
+    headers = urllib3.HTTPHeaderDict({"Content-Type": "application/json", "User-Agent": "splitwire"})
+    if credentials:
+        headers["Authorization"] = f"Basic {credentials}"
+    for name, secret in config.headers.items():
+        if not _HEADER_NAME.fullmatch(name):
+            # It is not quoted, since it may be a whole header line.
+            raise SinkError("a name in headers is not valid. Use letters, digits and hyphens.")
+        headers[name] = secret.get_secret_value().strip()
+        if not _HEADER_VALUE.fullmatch(headers[name]):
+            raise SinkError(f"the header {name} has a line break or is not ASCII. Correct its value.")
+    return headers
+
+
+def _retry_after_s(response: urllib3.BaseHTTPResponse) -> float:
+    try:
+        return min(urllib3.Retry().get_retry_after(response) or 0, _MAX_RETRY_AFTER_S)
+    except (urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
+        return 0
