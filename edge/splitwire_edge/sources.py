@@ -46,7 +46,7 @@ def read_frames(entries: Iterable[str | SourceFrame]) -> Iterator[SourceFrame]:
     for entry in entries:
         if isinstance(entry, SourceFrame):
             yield entry
-        elif _is_video(Path(entry)):
+        elif is_video(Path(entry)):
             yield from _read_video(entry)
         else:
             yield SourceFrame(entry, None, Path(entry))
@@ -70,7 +70,7 @@ def _is_media(path: Path) -> bool:
     return path.suffix.lower() in _IMAGE_SUFFIXES + _VIDEO_SUFFIXES or looks_like_image(path)
 
 
-def _is_video(path: Path) -> bool:
+def is_video(path: Path) -> bool:
     suffix = path.suffix.lower()
     if not path.is_file():
         return False

@@ -1,9 +1,10 @@
 """Decodes video files, and notices frames that are missing from them."""
 
 import contextlib
-from collections.abc import Iterator
+import threading
+from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
@@ -13,11 +14,13 @@ from splitwire_common.limits import MAX_IMAGE_PIXELS
 from splitwire_common.tensors import Array
 
 if TYPE_CHECKING:
+    from av import VideoFrame, VideoStream
+    from av.codec.hwaccel import HWAccel
     from av.container import InputContainer
 
 # Demuxers of real videos. Others would open further files or addresses, or render text files.
-_CONTAINERS = "asf,avi,flv,ivf,matroska,mov,mpeg,mpegts,nut,ogg,yuv4mpegpipe"
-_BARE_STREAMS = "h264,hevc,mjpeg,jpeg_pipe,mpegvideo"
+CONTAINERS = "asf,avi,flv,ivf,matroska,mov,mpeg,mpegts,nut,ogg,yuv4mpegpipe"
+BARE_STREAMS = "h264,hevc,mjpeg,jpeg_pipe,mpegvideo"
 # Recorders round the duration that they declare.
 _DURATION_SLACK_S = 0.5
 
@@ -26,7 +29,7 @@ def looks_like_video(path: Path) -> bool:
     import av
 
     try:
-        with _opened(path, _CONTAINERS) as video:
+        with _opened(path, CONTAINERS) as video:
             # HEIC and AVIF photos come in a video's container.
             return bool(video.streams.video) and video.streams.video[0].frames != 1
     except (av.FFmpegError, OSError):
@@ -38,13 +41,22 @@ def decode_video(source: str) -> Iterator[tuple[Array, int]]:
 
     Raises ImageError, after the frames that could be read, if the file is damaged or cut short.
     """
+    converter = Converter(source)
+    for frame, track in decode_frames(source):
+        yield converter.rgb(frame), track.frames
+
+
+def decode_frames(
+    source: str, hardware: "HWAccel | None" = None
+) -> "Generator[tuple[VideoFrame, VideoStream], None, None]":
+    """As `decode_video`, but the frames are as they leave the decoder, each with its track."""
     import av
 
     count = 0
     try:
-        with _opened(Path(source), f"{_CONTAINERS},{_BARE_STREAMS}") as video:
-            for rgb in _frames(video, source):
-                yield rgb, video.streams.video[0].frames
+        with _opened(Path(source), f"{CONTAINERS},{BARE_STREAMS}", hardware) as video:
+            for frame in _frames(video, source):
+                yield frame, video.streams.video[0]
                 count += 1
     except (av.FFmpegError, OSError) as error:
         problem = f"is damaged at frame {count}" if count else "cannot be read as an image or a video"
@@ -53,24 +65,83 @@ def decode_video(source: str) -> Iterator[tuple[Array, int]]:
         raise ImageError(f"{source} holds no frames")
 
 
-@contextlib.contextmanager
-def _opened(path: Path, formats: str) -> "Iterator[InputContainer]":
+class Converter:
+    """Turns the frames of one source into arrays. Any thread may use it."""
+
+    def __init__(self, source: str) -> None:
+        from av.video.reformatter import VideoReformatter
+
+        self._source = source
+        # A reformatter holds megabytes of tables, and is not thread-safe.
+        self._reformatter = VideoReformatter()
+        self._lock = threading.Lock()
+        # From PyAV 17, each would start a thread for every core.
+        self._options: dict[str, Any] = {"threads": 1} if _pyav_version() >= 17 else {}
+
+    def rgb(self, frame: "VideoFrame") -> Array:
+        """Upright."""
+        return np.rot90(self._convert(frame, format="rgb24"), round(frame.rotation / 90))
+
+    def grey(self, frame: "VideoFrame", width: int, height: int) -> Array:
+        return self._convert(frame, format="gray", width=width, height=height, interpolation="AREA")
+
+    def _convert(self, frame: "VideoFrame", **target: Any) -> Array:
+        import av
+
+        try:
+            with self._lock:
+                return self._reformatter.reformat(frame, **target, **self._options).to_ndarray()
+        except av.FFmpegError as error:
+            problem = f"has {frame.format.name} pixels that cannot be converted: {error.strerror}"
+            raise ImageError(f"{self._source} {problem}") from error
+
+
+def open_input(
+    target: str | BinaryIO, options: Mapping[str, str], hardware: "HWAccel | None", **arguments: Any
+) -> "InputContainer":
+    """Raises FFmpegError, or ImageError if the hardware has to be used and does not know the codec."""
     import av
 
-    options = {"format_whitelist": formats, "max_pixels": str(MAX_IMAGE_PIXELS)}
     # Before PyAV 19, a title in a legacy encoding fails the whole file unless this is set.
-    lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
-    # Through a file object, so that FFmpeg does not read a name such as "a:b.mp4" as an address.
-    with path.open("rb") as file, av.open(file, "r", options=options, **lenient) as video:
-        yield video
+    if _pyav_version() < 19:
+        arguments["metadata_errors"] = "ignore"
+    options = {**options, "max_pixels": str(MAX_IMAGE_PIXELS)}
+    try:
+        video: InputContainer = av.open(target, "r", options=options, hwaccel=hardware, **arguments)
+        return video
+    except RuntimeError:
+        if hardware is None:
+            raise
+    raise ImageError('the hardware decoder does not know this codec; set hardware_decoding = "auto"')
 
 
-def _frames(video: "InputContainer", source: str) -> Iterator[Array]:
+def video_track(video: "InputContainer", source: str) -> "VideoStream":
+    """The first one, with a decoder that refuses oversized frames."""
     if not video.streams.video:
         raise ImageError(f"{source} has no video track")
     track = video.streams.video[0]
+    if track.codec_context is None:
+        raise ImageError(f"{source} has a video codec that FFmpeg cannot decode; use H.264 or H.265")
     check_pixel_count(max(track.codec_context.width, 1), max(track.codec_context.height, 1), source)
     track.codec_context.options["max_pixels"] = str(MAX_IMAGE_PIXELS)
+    return track
+
+
+def _pyav_version() -> int:
+    import av
+
+    return int(av.__version__.split(".")[0])
+
+
+@contextlib.contextmanager
+def _opened(path: Path, formats: str, hardware: "HWAccel | None" = None) -> "Iterator[InputContainer]":
+    # Through a file object, so that FFmpeg does not read a name such as "a:b.mp4" as an address.
+    with path.open("rb") as file, open_input(file, {"format_whitelist": formats}, hardware) as video:
+        yield video
+
+
+def _frames(video: "InputContainer", source: str) -> "Iterator[VideoFrame]":
+    track = video_track(video, source)
     packet_count, end_s = 0, None
     # All tracks, since the declared duration is that of the longest.
     for packet in video.demux():
@@ -81,8 +152,7 @@ def _frames(video: "InputContainer", source: str) -> Iterator[Array]:
         if packet.is_corrupt:
             raise ImageError(f"{source} is cut short or damaged")
         packet_count += packet.size > 0
-        for frame in track.decode(packet):
-            yield np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+        yield from track.decode(packet)
     # Most demuxers take damage for the end of the file, without an error.
     declared_s = (video.duration or 0) / 1e6
     if packet_count != track.frames and end_s is not None and end_s < declared_s - _DURATION_SLACK_S:

@@ -1,0 +1,126 @@
+"""A video, an image or a folder of them, which gives the same frames each time that it is read."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import time
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from splitwire_common.errors import ImageError, UsageError
+from splitwire_common.images import load_rgb
+from splitwire_common.tensors import Array
+from splitwire_edge.daemon.config import CameraConfig
+from splitwire_edge.daemon.motion import THUMBNAIL_SIZE
+from splitwire_edge.daemon.sources.frames import Captured, Skipped
+from splitwire_edge.daemon.sources.gates import Gates
+from splitwire_edge.daemon.sources.hardware import choose_hardware
+from splitwire_edge.sources import SourceFrame, is_video, list_files
+from splitwire_edge.video import Converter, decode_frames
+
+_IMAGE_DURATION_S = 1.0
+_DEFAULT_FPS = 25
+# Timestamps that fall back by more than this have started anew, as where two recordings were joined.
+_RESTART_S = 1.0
+
+
+@dataclass(frozen=True)
+class _Picture:
+    # From the start of its file.
+    position_s: float
+    duration_s: float
+    rgb: Callable[[], Array]
+    # None for an error, which no gate may hide.
+    thumbnail: Callable[[], Array] | None
+
+
+class RecordedSource:
+    def __init__(self, config: CameraConfig) -> None:
+        self._config = config
+        self._path = config.source.get_secret_value()
+
+    def fingerprint(self) -> str:
+        """Changes with the name, size or time of any file. Raises ImageError if there is nothing to read."""
+        try:
+            if not Path(self._path).is_dir() and Path(self._path).stat().st_size == 0:
+                raise ImageError(f"{self._path} is empty")
+        except OSError as error:
+            raise ImageError(f"cannot read {self._path}: {error.strerror}") from error
+        digest = hashlib.sha256()
+        for entry in list_files([self._path]):
+            if isinstance(entry, SourceFrame):
+                raise ImageError(str(entry.content))
+            digest.update(_identity(entry).encode())
+        return digest.hexdigest()
+
+    def frames(self) -> Generator[Captured | Skipped, None, None]:
+        gates = Gates(self._config)
+        index, start_s = 0, 0.0
+        for entry in list_files([self._path]):
+            path = entry if isinstance(entry, str) else entry.source
+            identity, end_s = _identity(path), start_s
+            with contextlib.closing(self._pictures(entry)) as pictures:
+                for number, picture in enumerate(pictures):
+                    clock_s, reason = start_s + picture.position_s, None
+                    # If the gate cannot read a picture, `rgb` will say why.
+                    with contextlib.suppress(ImageError):
+                        reason = picture.thumbnail and gates.reason_to_skip(clock_s, picture.thumbnail)
+                    if reason:
+                        yield Skipped(index, reason)
+                    else:
+                        yield Captured(index, path, time.time(), clock_s, f"{identity}-{number}", picture.rgb)
+                    index, end_s = index + 1, clock_s + picture.duration_s
+            start_s = end_s
+
+    def _pictures(self, entry: str | SourceFrame) -> Generator[_Picture, None, None]:
+        if isinstance(entry, SourceFrame):
+            yield _failure(0, str(entry.content))
+        # Unlike Path.is_file, this does not raise for a file that may not be looked at.
+        elif os.path.isfile(entry) and is_video(Path(entry)):  # noqa: PTH113
+            yield from self._video(entry)
+        else:
+            rgb = functools.partial(load_rgb, entry)
+            yield _Picture(0, _IMAGE_DURATION_S, rgb, lambda: _thumbnail(rgb()))
+
+    def _video(self, path: str) -> Generator[_Picture, None, None]:
+        colours, thumbnails = Converter(path), Converter(path)
+        origin_s, position_s, next_s = None, 0.0, 0.0
+        try:
+            for frame, track in decode_frames(path, choose_hardware(self._config.hardware_decoding)):
+                if frame.time is None:
+                    position_s = next_s
+                else:
+                    if origin_s is None or frame.time - origin_s < position_s - _RESTART_S:
+                        origin_s = frame.time - next_s
+                    position_s = max(position_s, frame.time - origin_s)
+                duration_s = float(1 / (track.average_rate or _DEFAULT_FPS))
+                next_s = position_s + duration_s
+                thumbnail = functools.partial(thumbnails.grey, frame, *THUMBNAIL_SIZE)
+                yield _Picture(position_s, duration_s, functools.partial(colours.rgb, frame), thumbnail)
+        except (ImageError, UsageError) as error:
+            yield _failure(next_s, str(error))
+
+
+def _failure(position_s: float, problem: str) -> _Picture:
+    def rgb() -> Array:
+        raise ImageError(problem)
+
+    return _Picture(position_s, _IMAGE_DURATION_S, rgb, None)
+
+
+def _thumbnail(rgb: Array) -> Array:
+    return np.asarray(Image.fromarray(rgb).resize(THUMBNAIL_SIZE, Image.Resampling.BOX).convert("L"))
+
+
+def _identity(path: str) -> str:
+    try:
+        status = Path(path).stat()
+        version = f"{status.st_size} {status.st_mtime_ns}"
+    except OSError:
+        version = "missing"
+    return hashlib.sha256(os.fsencode(f"{path}\0{version}")).hexdigest()[:32]
