@@ -1,4 +1,4 @@
-"""What a value's type cannot tell: whether keys fit together, and whether the files that they name will do."""
+"""What a value's type cannot tell: whether keys fit together, and whether their files will do."""
 
 import dataclasses
 import ipaddress
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 from urllib.parse import urlsplit
 
+from splitwire_common.errors import UsageError
 from splitwire_common.wire.settings import split_address
 from splitwire_edge.daemon.config import (
     CameraConfig,
@@ -21,8 +22,9 @@ from splitwire_edge.daemon.config import (
     WebhookConfig,
     ZoneConfig,
 )
-from splitwire_edge.daemon.config_references import is_url, shown_path
+from splitwire_edge.daemon.config_references import shown_path
 from splitwire_edge.daemon.config_tls import tls_problems
+from splitwire_edge.daemon.sources import check_source, is_live
 
 # Each is a key, and what is wrong with it.
 Problems: TypeAlias = Iterator[tuple[str, str]]
@@ -109,11 +111,17 @@ def _state_dir(config: Draft) -> Problems:
 
 def _camera(camera: Draft) -> Problems:
     yield from _repeats(camera, "zones", "name")
-    if "source" not in camera.values:
+    if "source" not in camera.values or camera.invalid & {"username", "password"}:
+        return
+    try:
+        check_source(CameraConfig.model_construct(**camera.values))
+    except UsageError as error:
+        # Its message names the key.
+        yield "", str(error)
         return
     source = camera.values["source"].get_secret_value()
     # A device may be plugged in later.
-    if not is_url(source) and not source.startswith("/dev/"):
+    if not is_live(source):
         try:
             Path(source).stat()
         except OSError as error:

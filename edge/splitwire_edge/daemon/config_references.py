@@ -8,13 +8,10 @@ import re
 from pathlib import Path
 
 from splitwire_common.files import read_text
+from splitwire_edge.daemon.sources import is_live
 
 _SECRET_FORMS = 'write "text" in quotes, {env = "NAME"} or {file = "path"}'
 _MAX_SECRET_BYTES = 65536
-
-
-def is_url(text: str) -> bool:
-    return re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", text) is not None
 
 
 def shown_path(path: Path) -> str:
@@ -44,7 +41,7 @@ def resolve_source(value: object, folder: Path) -> str:
     source = resolve_secret(value, folder).strip()
     if not source:
         raise ValueError('it is empty; write an address such as "rtsp://HOST/PATH", or a path')
-    return source if is_url(source) else str(resolve_path(source, folder))
+    return source if is_live(source) else str(resolve_path(source, folder))
 
 
 def resolve_secret(value: object, folder: Path) -> str:

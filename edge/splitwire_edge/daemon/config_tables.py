@@ -82,7 +82,9 @@ class TableReader:
             try:
                 draft.values[key] = self._value(kind, key, value, draft)
             except pydantic.ValidationError as error:
-                for problem in error.errors():
+                problems = error.errors()
+                # A list's invalid items do not count towards its length.
+                for problem in [p for p in problems if p["type"] != "too_short"] or problems:
                     self._report(where, key, _remedy(problem))
             except ValueError as error:
                 self._report(where, key, str(error))

@@ -54,7 +54,8 @@ def _point(value: Any) -> Any:
         raise ValueError("write each corner as [x, y], such as points = [[0, 0.5], [1, 0.5], [1, 1]]")
     if any(isinstance(number, int | float) and number > 1 for number in value):
         raise ValueError(
-            "corners are shares of the picture from 0 to 1, not pixels; divide x by its width and y by its height"
+            "corners are shares of the picture from 0 to 1, not pixels; "
+            "divide x by its width and y by its height"
         )
     return value
 

@@ -68,4 +68,7 @@ def frame_document(latest: Latest) -> dict[str, Any]:
         picture = Image.fromarray(latest.rgb())
         picture.thumbnail((MAX_PICTURE_SIDE, MAX_PICTURE_SIDE), Image.Resampling.BILINEAR)
         picture.save(jpeg, "JPEG", quality=_JPEG_QUALITY)
-    return {"result": latest.result.to_dict(), "jpeg": base64.b64encode(jpeg.getvalue()).decode()}
+    return _latest(latest) | {
+        "result": latest.result.to_dict(),
+        "jpeg": base64.b64encode(jpeg.getvalue()).decode(),
+    }

@@ -115,7 +115,7 @@ def _bind_default(status: Callable[[], Status]) -> _Server:
         return _Server(*split_address(DEFAULT_LISTEN), status)
     except OSError as error:
         logger.warning(
-            "cannot listen on %s (%s), so the status page and metrics take a free port; set listen to fix one",
+            "cannot listen on %s (%s), so the page and metrics take a free port; set listen to choose one",
             DEFAULT_LISTEN,
             error.strerror,
         )
