@@ -130,7 +130,7 @@ class Config(Table):
     model: str | None = None
     model_check_s: Seconds = 60
     codec: Literal["lossless", "int8", "fitted"] | None = None
-    level: Annotated[int, Field(ge=1), Number] | None = None
+    level: Annotated[int, Field(ge=1, le=1000), Number] | None = None
     runtime: Literal["auto", "tensorrt", "onnxruntime"] = "auto"
     precision: Literal["fp32", "fp16"] = "fp32"
     threads: Annotated[int, Field(ge=1, le=1024), Number] | None = None

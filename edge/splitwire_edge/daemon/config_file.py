@@ -51,6 +51,8 @@ def _parse(path: Path) -> dict[str, Any] | str:
         return tomllib.loads(text.removesuffix("\x1a"))
     except tomllib.TOMLDecodeError as error:
         return _explain(str(error), text)
+    except (ValueError, RecursionError):
+        return "it is not valid TOML: a number is too long, or brackets are nested too deeply"
 
 
 def _explain(message: str, text: str) -> str:

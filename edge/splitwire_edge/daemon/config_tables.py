@@ -145,8 +145,11 @@ class TableReader:
         return records
 
     def _headers(self, table: Any, where: str) -> dict[str, str]:
-        if not isinstance(table, dict):
-            raise ValueError('write a table, such as {Authorization = {env = "WEBHOOK_TOKEN"}}')
+        # {env = "NAME"} in place of the whole table would pass for a header called env.
+        if not isinstance(table, dict) or table.keys() & {"env", "file"}:
+            raise ValueError(
+                'write each header with its name, such as {Authorization = {env = "WEBHOOK_TOKEN"}}'
+            )
         headers = {}
         for name, value in table.items():
             if not re.fullmatch(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+", name):

@@ -171,6 +171,8 @@ MISTAKES = [
     (with_source('"absent.avi"'), f"{YARD}.source: cannot open /absent.avi: No such file"),
     (with_source('"rstp://camera/1"'), f"{YARD}: source has the unsupported scheme 'rstp'"),
     (text(camera='username = 1\npassword = "p"'), f"{YARD}.username: write text in quotes"),
+    (text(sink=WEBHOOK + 'headers = {env = "TOKEN"}'), ".headers: write each header with its name"),
+    (text("window = " + "[" * 5000), "brackets are nested too deeply"),
     (with_source('" "'), f"{YARD}.source: it is empty"),
     (text("device = 'Süd'").encode("cp1252"), "line 3 is not UTF-8 text"),
     (text("window = true"), "window: write a number, not true"),
