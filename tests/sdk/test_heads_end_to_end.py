@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import splitwire
-from splitwire._cli.drawing import annotate
+from splitwire_common.drawing import annotate
 from tests.graphs import save_model, split_raw
 from tests.servers import server
 

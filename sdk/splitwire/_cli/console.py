@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 
 from splitwire_common.progress import Progress, no_progress
+from splitwire_common.text import printable as printable
 
 _PACKAGES = ("splitwire", "splitwire_cloud", "splitwire_common", "splitwire_edge", "splitwire_splitter")
 
@@ -45,11 +46,6 @@ def print_error(message: str) -> None:
 def _indented(message: str) -> str:
     """Further lines are indented, so that a line break in a file's name cannot pass for a new message."""
     return "\n  ".join(map(printable, message.strip().split("\n")))
-
-
-def printable(text: str) -> str:
-    """Keeps file names, labels and a server's words from steering the terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text.strip())
 
 
 def print_table(rows: Sequence[Sequence[str]], alignment: str, indent: str = "") -> None:

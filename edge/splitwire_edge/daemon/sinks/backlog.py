@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from splitwire_edge.daemon.sinks.outbox import Message, Outbox
-from splitwire_edge.daemon.sinks.trouble import Trouble
+from splitwire_edge.daemon.trouble import Trouble
 
 # For how long a record waits in memory. A sink that takes it in that time spares the SD card a write.
 STORE_AFTER_S = 5.0

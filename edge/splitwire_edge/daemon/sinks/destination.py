@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 
 from splitwire_common.errors import SplitwireError
 from splitwire_edge.daemon.sinks.backlog import Backlog
-from splitwire_edge.daemon.sinks.trouble import Trouble
 from splitwire_edge.daemon.status import CameraState
+from splitwire_edge.daemon.trouble import Trouble
 
 
 class SinkError(SplitwireError):

@@ -15,7 +15,7 @@ from splitwire_edge.daemon.config import MEGABYTE, JsonlConfig
 from splitwire_edge.daemon.sinks.backlog import Backlog
 from splitwire_edge.daemon.sinks.destination import Destination, SinkError
 from splitwire_edge.daemon.sinks.outbox import Message
-from splitwire_edge.daemon.sinks.trouble import Trouble
+from splitwire_edge.daemon.trouble import Trouble
 
 logger = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from splitwire_edge.daemon.sinks.destination import Destination, SinkError
 from splitwire_edge.daemon.sinks.mqtt_session import HungUpError, Session
 from splitwire_edge.daemon.sinks.network import tls_context
 from splitwire_edge.daemon.sinks.outbox import Message
-from splitwire_edge.daemon.sinks.trouble import Trouble
 from splitwire_edge.daemon.status import CameraState
+from splitwire_edge.daemon.trouble import Trouble
 
 WINDOW = 20
 # MQTT 3.1.1 has no way to refuse a record but to hang up. One that is too large would block all behind it.
@@ -113,7 +113,7 @@ class Mqtt(Destination):
             try:
                 session.poll(self._bell)
             except HungUpError:
-                if is_first and under_way:
+                if is_first and under_way and under_way[0][0] in session.pending:
                     self._blame(under_way[0][1], backlog)
                 raise
             finally:

@@ -33,7 +33,8 @@ class Session:
         client.max_inflight_messages = 0
         client.will_set(will, "offline", qos=1, retain=True)
         if config.username is not None:
-            client.username_pw_set(config.username, config.password and config.password.get_secret_value())
+            password = None if config.password is None else config.password.get_secret_value()
+            client.username_pw_set(config.username, password)
         if tls:
             client.tls_set_context(tls)
         client.on_connect = lambda _client, _data, _flags, reason, _properties: self._on_answer(reason)
@@ -85,7 +86,7 @@ class Session:
             raise SinkError("the broker hung up before it answered. Check the port and the tls settings.")
         if code:
             raise HungUpError(
-                "the connection to the broker was lost. If that repeats on a good link, see the broker's log, "
+                "the connection was lost. If that repeats on a good link, see the broker's log, "
                 "and check that no other device has this one's name."
             )
 

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from splitwire_edge.daemon.config import SinkConfig
 from splitwire_edge.daemon.sinks.backlog import Backlog
 from splitwire_edge.daemon.sinks.destination import Destination, SinkError
-from splitwire_edge.daemon.sinks.trouble import Trouble
 from splitwire_edge.daemon.status import SinkStatus
+from splitwire_edge.daemon.trouble import Trouble
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from splitwire_edge.daemon.sinks.addresses import basic_credentials
 from splitwire_edge.daemon.sinks.backlog import Backlog
 from splitwire_edge.daemon.sinks.destination import Destination, SinkError
 from splitwire_edge.daemon.sinks.network import explain, tls_context
-from splitwire_edge.daemon.sinks.trouble import Trouble
+from splitwire_edge.daemon.trouble import Trouble
 
 # These say nothing against the record. It waits, since someone can mend the address or the credentials.
 _REMEDIES = {
@@ -85,7 +85,7 @@ class Webhook(Destination):
             )
         except _NETWORK_ERRORS as error:
             raise SinkError(f"cannot post: {explain(error)}") from None
-        # The status has settled the record. Only a reply that is read to its end leaves the connection usable.
+        # The status has settled the record. Only a reply read to its end leaves the connection usable.
         with contextlib.suppress(*_NETWORK_ERRORS):
             response.read(_MAX_REPLY_BYTES, decode_content=False)
         response.close()

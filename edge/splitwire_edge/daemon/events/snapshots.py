@@ -1,0 +1,100 @@
+"""A folder of annotated pictures, bounded in bytes."""
+
+import contextlib
+import errno
+import io
+import re
+from collections import deque
+from collections.abc import Callable
+from datetime import datetime, timezone
+from pathlib import Path
+
+from splitwire_common.detections import Detections
+from splitwire_common.tensors import Array
+from splitwire_edge.daemon.database import StateError
+from splitwire_edge.daemon.results import FrameInfo
+from splitwire_edge.daemon.trouble import Trouble
+
+_QUALITY = 80
+_BLOCK_BYTES = 4096
+_MAX_CAMERA_LETTERS = 40
+# The number gives the order, which a device's clock cannot be trusted with.
+_NAME = re.compile(r"(\d{9,})-\d{8}T\d{6}Z-[\w-]*\.jpg")
+
+
+class Snapshots:
+    """For one thread at a time. Files with other names are neither counted nor deleted."""
+
+    def __init__(self, folder: Path, max_bytes: int) -> None:
+        """Raises StateError."""
+        self._folder, self._max_bytes = folder.absolute(), max_bytes
+        self.trouble = Trouble("snapshots")
+        try:
+            paths = list(folder.iterdir()) if folder.exists() else []
+            ours = sorted((int(named[1]), path) for path in paths if (named := _NAME.fullmatch(path.name)))
+            self._files = deque((path.name, _on_disk(path.stat().st_size)) for _, path in ours)
+            self._number = ours[-1][0] if ours else 0
+            self._size_bytes = sum(size_bytes for _, size_bytes in self._files)
+            self._shrink_to(max_bytes)
+        except OSError as error:
+            raise StateError(
+                f"cannot use {folder}: {error.strerror}. Give state_dir a folder that is writable."
+            ) from error
+
+    def save(self, info: FrameInfo, rgb: Callable[[], Array], found: Detections) -> Path | None:
+        """None if the picture is lost, which the log explains."""
+        from splitwire_common.drawing import annotate
+
+        jpeg = io.BytesIO()
+        try:
+            annotate(rgb(), found).save(jpeg, "JPEG", quality=_QUALITY)
+        except Exception as error:
+            # Decoders raise all sorts, and none of it is worth the event.
+            self.trouble.report(f"cannot make a picture of camera {info.camera}: {error}")
+            return None
+        size_bytes = _on_disk(jpeg.tell())
+        if size_bytes > self._max_bytes:
+            self.trouble.report(f"one picture takes {size_bytes:,} bytes. Raise events.snapshots_mb.")
+            return None
+        self._number += 1
+        camera = re.sub(r"[^\w-]+", "_", info.camera)[:_MAX_CAMERA_LETTERS]
+        time = datetime.fromtimestamp(info.captured_at, timezone.utc)
+        path = self._folder / f"{self._number:09d}-{time:%Y%m%dT%H%M%SZ}-{camera}.jpg"
+        try:
+            self._shrink_to(self._max_bytes - size_bytes)
+            try:
+                _write(path, jpeg.getvalue())
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                self._shrink_to(self._size_bytes - size_bytes)
+                _write(path, jpeg.getvalue())
+        except OSError as error:
+            self.trouble.report(
+                f"cannot write to {self._folder}: {error.strerror}. Events have no pictures until it can "
+                "be written and has room."
+            )
+            return None
+        self._files.append((path.name, size_bytes))
+        self._size_bytes += size_bytes
+        self.trouble.clear()
+        return path
+
+    def _shrink_to(self, max_bytes: int) -> None:
+        while self._files and self._size_bytes > max_bytes:
+            (self._folder / self._files[0][0]).unlink(missing_ok=True)
+            self._size_bytes -= self._files.popleft()[1]
+
+
+def _write(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        path.write_bytes(content)
+    except OSError:
+        with contextlib.suppress(OSError):
+            path.unlink()
+        raise
+
+
+def _on_disk(size_bytes: int) -> int:
+    return -(-size_bytes // _BLOCK_BYTES) * _BLOCK_BYTES

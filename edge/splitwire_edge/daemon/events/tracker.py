@@ -1,0 +1,95 @@
+"""Follows the objects in a run of frames that come in order."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from splitwire_edge.daemon.config import EventsConfig
+from splitwire_edge.daemon.events.boxes import Box, area, iou, shared_area
+from splitwire_edge.daemon.events.matching import match
+from splitwire_edge.daemon.events.tracks import Sighting, Track
+
+# No step between two frames counts for more than this share of leave_after_s. So at least four frames must
+# miss an object, however slowly they come, and an outage is not an absence.
+_MAX_STEP_SHARE = 0.34
+# Something that stands behind another object is given ten times as long.
+_HIDDEN_RATE = 0.1
+_HIDDEN_SHARE = 0.4
+# Detectors give one object two boxes: under two labels, or one for the whole and one for a part.
+_DOUBLE_IOU = 0.7
+_PART_INSIDE_SHARE = 0.8
+_PART_MIN_SHARE = 0.2
+# Bounds the time that a frame takes. The best scores come first.
+MAX_TRACKS = 300
+
+
+@dataclass
+class Tracker:
+    tracks: list[Track] = field(default_factory=list)
+    # Of the last frame.
+    clock_s: float | None = None
+
+    def update(
+        self, sightings: Sequence[Sighting], clock_s: float, config: EventsConfig
+    ) -> tuple[list[Track], list[Track]]:
+        """Returns the tracks that this frame confirms, and the confirmed ones that have left with it."""
+        # Clocks are set back, and files start again.
+        step_s = 0 if self.clock_s is None else max(0, clock_s - self.clock_s)
+        self.clock_s = clock_s
+        counted_s = min(step_s, _MAX_STEP_SHARE * config.leave_after_s)
+        sightings = sightings[:MAX_TRACKS]
+        pairs = match(self.tracks, sightings, clock_s, step_s)
+        unconfirmed = {track for track in self.tracks if not track.confirmed}
+        kept: list[Track] = []
+        left: list[Track] = []
+        for row, track in enumerate(self.tracks):
+            if row in pairs:
+                track.follow(sightings[pairs[row]], config.min_frames)
+            if row not in pairs or (track.home and not track.is_at_home):
+                is_hidden = track.home is not None and _is_covered(track.home, sightings)
+                _count_absence(track, row in pairs, counted_s, is_hidden, config)
+            if track.confirmed:
+                (left if track.missed_s >= config.leave_after_s else kept).append(track)
+            elif track.misses <= track.hits + 1:
+                kept.append(track)
+        self.tracks = kept
+
+        explained = set(pairs.values())
+        for position, seen in enumerate(sightings):
+            if position not in explained and len(kept) < MAX_TRACKS and not self._is_double(seen):
+                kept.append(Track(first=seen, last=seen))
+                kept[-1].follow(seen, config.min_frames)
+                unconfirmed.add(kept[-1])
+        return [track for track in kept if track.confirmed and track in unconfirmed], left
+
+    def _is_double(self, seen: Sighting) -> bool:
+        for track in self.tracks:
+            if track.home and track.is_at_home:
+                box = track.home
+            elif track.last.frame_id == seen.frame_id:
+                box = track.last.box
+            else:
+                continue
+            if not (shared := shared_area(box, seen.box)):
+                continue
+            smaller, larger = sorted((area(box), area(seen.box)))
+            is_part = shared >= _PART_INSIDE_SHARE * smaller and smaller >= _PART_MIN_SHARE * larger
+            if iou(box, seen.box) >= _DOUBLE_IOU or (is_part and seen.label in track.votes):
+                return True
+        return False
+
+
+def _count_absence(track: Track, is_seen: bool, step_s: float, is_hidden: bool, config: EventsConfig) -> None:
+    slowed_s = step_s * _HIDDEN_RATE if is_hidden else step_s
+    if track.home and not track.is_at_home:
+        track.away_s += slowed_s
+        if track.away_s >= config.leave_after_s:
+            track.home = None
+    if not is_seen:
+        # Until the first frame that misses it, it may have been there.
+        if track.misses:
+            track.missed_s += slowed_s
+        track.misses += 1
+
+
+def _is_covered(box: Box, sightings: Sequence[Sighting]) -> bool:
+    return sum(shared_area(box, seen.box) for seen in sightings) >= _HIDDEN_SHARE * area(box)

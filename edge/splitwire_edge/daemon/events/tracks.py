@@ -1,0 +1,156 @@
+"""One object, followed from frame to frame. Its fields are saved across restarts."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from splitwire_common.detections import Detections
+from splitwire_edge.daemon.events.boxes import Box, blend, centre, iou
+from splitwire_edge.daemon.results import FrameResult, iso_time
+
+# Two boxes that overlap this much are in the same place.
+SAME_PLACE_IOU = 0.5
+# What stays in one place for this long has a home there.
+SETTLE_S = 3.0
+# A longer time between two frames is a gap, across which nothing that moves can be followed.
+MAX_STEP_S = 10.0
+_COAST_S = 1.5
+_SPEED_MEMORY_S = 0.5
+_HOME_DRIFT = 0.05
+_MAX_LABELS = 4
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """One detection, with all that a record says of it."""
+
+    frame_id: str
+    frame: int
+    row: int
+    captured_at: float
+    clock_s: float
+    width: int
+    height: int
+    label: str
+    class_id: int
+    score: float
+    box: Box
+    zones: tuple[str, ...]
+    is_replayed: bool
+
+
+def sightings_in(result: FrameResult, found: Detections) -> list[Sighting]:
+    info, width, height = result.info, max(found.width, 1), max(found.height, 1)
+    rows = zip(
+        found.labels, found.class_ids.tolist(), found.scores.tolist(), found.boxes.tolist(), strict=True
+    )
+    return [
+        Sighting(
+            frame_id=info.id,
+            frame=info.frame,
+            row=row,
+            captured_at=info.captured_at,
+            clock_s=info.clock_s,
+            width=width,
+            height=height,
+            label=label,
+            class_id=class_id,
+            score=score,
+            box=(x1 / width, y1 / height, x2 / width, y2 / height),
+            zones=result.zones[row] if result.zones else (),
+            is_replayed=result.is_replayed,
+        )
+        for row, (label, class_id, score, (x1, y1, x2, y2)) in enumerate(rows)
+        if x2 > x1 and y2 > y1
+    ]
+
+
+@dataclass(eq=False)
+class Track:
+    first: Sighting
+    last: Sighting
+    # The sighting with which it was seen often enough to count.
+    confirmed: Sighting | None = None
+    # The sum of the scores for each label that it has been given.
+    votes: dict[str, float] = field(default_factory=dict)
+    hits: int = 0
+    # Since it was last seen, or since the start while it is not confirmed.
+    misses: int = 0
+    missed_s: float = 0
+    # In shares of the picture a second.
+    speed: tuple[float, float] = (0, 0)
+    # Where it has been for `still_s`.
+    place: Box | None = None
+    still_s: float = 0
+    # Where it stood last. If something that passes drags the track away, it finds back by this.
+    home: Box | None = None
+    away_s: float = 0
+
+    @property
+    def is_at_home(self) -> bool:
+        return self.home is not None and iou(self.home, self.last.box) >= SAME_PLACE_IOU
+
+    def expected_box(self, clock_s: float, step_s: float) -> Box:
+        if self.home and self.is_at_home:
+            return self.home
+        ahead_s = min(max(0, clock_s - self.last.clock_s), max(_COAST_S, step_s))
+        dx, dy = (speed * ahead_s if step_s <= MAX_STEP_S else 0 for speed in self.speed)
+        x1, y1, x2, y2 = self.last.box
+        return x1 + dx, y1 + dy, x2 + dx, y2 + dy
+
+    def follow(self, seen: Sighting, min_frames: int) -> None:
+        elapsed_s = max(0, seen.clock_s - self.last.clock_s)
+        share = elapsed_s / (elapsed_s + _SPEED_MEMORY_S)
+        moves = zip(self.speed, centre(self.last.box), centre(seen.box), strict=True)
+        across, down = (v + share * ((new - old) / elapsed_s - v) if share else v for v, old, new in moves)
+        self.speed, self.last = (across, down), seen
+        if self.place and iou(self.place, seen.box) >= SAME_PLACE_IOU:
+            self.still_s += min(elapsed_s, MAX_STEP_S)
+        else:
+            self.place, self.still_s = seen.box, 0
+        if self.home and self.is_at_home:
+            # Slowly, so that it follows a camera that sags, but not a car that leaves.
+            self.home = blend(self.home, seen.box, _HOME_DRIFT * min(elapsed_s, 1))
+            self.speed, self.away_s = (0, 0), 0
+        elif self.still_s >= SETTLE_S and self.home is None:
+            self.home, self.away_s = seen.box, 0
+        if seen.label in self.votes or len(self.votes) < _MAX_LABELS:
+            self.votes[seen.label] = self.votes.get(seen.label, 0) + seen.score
+        self.hits += 1
+        self.missed_s = 0
+        if self.confirmed is None and self.hits >= min_frames and self._has_usual_label():
+            self.confirmed = seen
+        if self.confirmed:
+            self.misses = 0
+
+    def record(self, event: Literal["appeared", "left"], camera: str) -> dict[str, Any]:
+        """Both events have the same label. The rest of "left" is from the last frame that showed it."""
+        assert self.confirmed
+        seen = self.confirmed if event == "appeared" else self.last
+        # From the frame's ID, so that frames which are replayed twice give the same IDs twice.
+        name = hashlib.sha256(ascii((camera, self.first.frame_id, self.first.row)).encode()).hexdigest()[:20]
+        sizes = (seen.width, seen.height) * 2
+        duration_s = round(max(0, seen.clock_s - self.first.clock_s), 3)
+        return {
+            "id": f"{name}-{event}",
+            "event": event,
+            "object": name,
+            "camera": camera,
+            "label": self.confirmed.label,
+            "class_id": self.confirmed.class_id,
+            "score": round(seen.score, 6),
+            "box": [round(share * size, 2) for share, size in zip(seen.box, sizes, strict=True)],
+            "width": seen.width,
+            "height": seen.height,
+            "zones": list(seen.zones),
+            "frame": seen.frame,
+            "frame_id": seen.frame_id,
+            "captured_at": iso_time(seen.captured_at),
+            **({"duration_s": duration_s} if event == "left" else {}),
+            **({"replayed": True} if seen.is_replayed else {}),
+            "snapshot": None,
+        }
+
+    def _has_usual_label(self) -> bool:
+        """A car that is a truck in one frame is reported with the next."""
+        return self.votes.get(self.last.label, 0) >= 0.75 * max(self.votes.values())
