@@ -105,9 +105,12 @@ def open_input(
     # Before PyAV 19, a title in a legacy encoding fails the whole file unless this is set.
     if _pyav_version() < 19:
         arguments["metadata_errors"] = "ignore"
-    options = {**options, "max_pixels": str(MAX_IMAGE_PIXELS)}
+    # "options" also reach the decoders that probe the tracks. Before PyAV 18 that crashes the process
+    # if tracks appear during the probe, as they do in FLV and MPEG.
+    keyword = "options" if _pyav_version() >= 18 else "container_options"
+    arguments[keyword] = {**options, "max_pixels": str(MAX_IMAGE_PIXELS)}
     try:
-        video: InputContainer = av.open(target, "r", options=options, hwaccel=hardware, **arguments)
+        video: InputContainer = av.open(target, "r", hwaccel=hardware, **arguments)
         return video
     except RuntimeError:
         if hardware is None:
