@@ -53,8 +53,8 @@ def h264_packets(pictures, fps, key_interval):
 class RtspCamera:
     """mediamtx, and a thread that feeds it RGB pictures or a video file in a loop, as H.264.
 
-    `url` holds the percent-encoded credentials, and `bare_url` none. With `digest`, mediamtx takes only
-    passwords of letters, digits and !$()*+.;<=>[]^_-{}@#&.
+    `url` holds the percent-encoded credentials, and `bare_url` none. mediamtx takes no colon in a
+    password, and with `digest` only letters, digits and !$()*+.;<=>[]^_-{}@#&.
     """
 
     def __init__(self, pictures, *, fps=25, username=None, password=None, digest=False, key_interval=5):
@@ -178,8 +178,8 @@ def mjpeg_part(picture):
 
 
 @contextlib.contextmanager
-def http_camera(chunks, *, fps=25, repeat=True, username=None, password=None):
-    """The address of a server that sends each client these bytes. With a user, it asks for Digest."""
+def http_camera(chunks, *, fps=25, repeat=True, username=None, password=None, digest=False):
+    """The address of a server that sends each client these bytes."""
     stopping = threading.Event()
 
     def md5(*parts):
@@ -189,7 +189,9 @@ def http_camera(chunks, *, fps=25, repeat=True, username=None, password=None):
         def do_GET(self):
             if username and not self._is_authorised():
                 self.send_response(401)
-                self.send_header("WWW-Authenticate", 'Digest realm="camera", nonce="1"')
+                self.send_header(
+                    "WWW-Authenticate", f'{"Digest" if digest else "Basic"} realm="a", nonce="1"'
+                )
                 self.end_headers()
                 return
             self.send_response(200)
@@ -201,11 +203,11 @@ def http_camera(chunks, *, fps=25, repeat=True, username=None, password=None):
                         return
 
         def _is_authorised(self):
-            header = self.headers.get("Authorization", "").removeprefix("Digest ")
+            header = self.headers.get("Authorization", "").partition(" ")[2]
+            if not digest:
+                return base64.b64decode(header).decode() == f"{username}:{password}"
             fields = urllib.request.parse_keqv_list(urllib.request.parse_http_list(header))
-            return fields.get("response") == md5(
-                md5(username, "camera", password), "1", md5("GET", self.path)
-            )
+            return fields.get("response") == md5(md5(username, "a", password), "1", md5("GET", self.path))
 
         def log_message(self, *arguments):
             pass

@@ -108,11 +108,10 @@ class Connection:
         import av
 
         try:
-            frames = self._track.codec_context.decode(arrival.packet)
+            return self._track.codec_context.decode(arrival.packet)
         except av.FFmpegError:
             # The decoder recovers at the next key frame, and the watchdog acts if it does not.
             return []
-        return [frame for frame in frames if not frame.is_corrupt]
 
     def _read(self) -> None:
         import av
