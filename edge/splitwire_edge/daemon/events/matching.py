@@ -14,6 +14,8 @@ _RELABEL_IOU = 0.6
 # How far from where it is expected an object may be, in its own lengths, and how much further each second.
 _REACH = 0.6
 _REACH_PER_S = 1.3
+# One sighting gives no speed, and it may be a car at 70 km/h.
+_FIRST_REACH_PER_S = 4.0
 # While it is unseen the reach grows slowly, or each newcomer would pass for someone who has just gone.
 _REACH_PER_MISSED_S = 0.2
 
@@ -52,12 +54,18 @@ def match(
 
     # At a low frame rate, or after some misses, the boxes of a moving object do not overlap.
     if step_s <= MAX_STEP_S:
-        reaches = reach(step_s) + column(lambda t: 0 if t.is_at_home else _REACH_PER_MISSED_S * t.missed_s)
+        reaches = column(lambda track: _reach_of(track, step_s))
         apart = distances(expected, boxes, sightings[0].width / sightings[0].height)
         nearness = np.where(is_alike & (apart <= reaches), 1 / (1 + apart), 0)
         _pair(pairs, nearness * column(lambda track: not track.is_at_home))
         _pair(pairs, nearness)
     return pairs
+
+
+def _reach_of(track: Track, step_s: float) -> float:
+    if track.hits == 1 and not track.misses:
+        return _REACH + _FIRST_REACH_PER_S * step_s
+    return reach(step_s) + (0 if track.is_at_home else _REACH_PER_MISSED_S * track.missed_s)
 
 
 def _pair(pairs: dict[int, int], merits: Array) -> None:

@@ -15,7 +15,8 @@ SETTLE_S = 3.0
 # A longer time between two frames is a gap, across which nothing that moves can be followed.
 MAX_STEP_S = 10.0
 _COAST_S = 1.5
-_SPEED_MEMORY_S = 0.5
+# Speeds are averaged over about this long, since at a high frame rate jitter outweighs motion.
+_SPEED_MEMORY_S, _FIRST_SPEED_MEMORY_S = 0.5, 0.1
 _HOME_DRIFT = 0.05
 _MAX_LABELS = 4
 
@@ -100,7 +101,7 @@ class Track:
 
     def follow(self, seen: Sighting, min_frames: int) -> None:
         elapsed_s = max(0, seen.clock_s - self.last.clock_s)
-        share = elapsed_s / (elapsed_s + _SPEED_MEMORY_S)
+        share = elapsed_s / (elapsed_s + (_SPEED_MEMORY_S if self.hits > 1 else _FIRST_SPEED_MEMORY_S))
         moves = zip(self.speed, centre(self.last.box), centre(seen.box), strict=True)
         across, down = (v + share * ((new - old) / elapsed_s - v) if share else v for v, old, new in moves)
         self.speed, self.last = (across, down), seen

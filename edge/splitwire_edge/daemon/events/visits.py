@@ -28,6 +28,7 @@ class Visit:
     first_s: float
     last_s: float
     until_s: float = FOREVER_S
+    is_reported: bool = False
 
     def explains(self, seen: Sighting, is_standing: bool) -> bool:
         if not self.since_s - _SLACK_S <= seen.clock_s <= self.until_s + _SLACK_S:
@@ -65,14 +66,19 @@ class Visits:
                 # A clock that is set back must not put the visit into the future.
                 visit.since_s, visit.first_s = min(visit.since_s, clock_s), min(visit.first_s, clock_s)
                 visit.last_s = seen.clock_s
+            elif visit and not visit.is_reported:
+                # Its visit will be kept only once it is reported, and must then reach back to its start.
+                visit = Visit(seen.label, seen.box, visit.since_s, visit.first_s, clock_s)
             else:
                 # The first frames after a gap may have missed it.
                 is_back = track.hits == 1 and 0 <= clock_s - self.gap[1] <= _SLACK_S
                 visit = Visit(seen.label, seen.box, self.gap[0] if is_back else since_s, clock_s, clock_s)
+            visit.is_reported = track.confirmed is not None
             self.current[key] = visit
         for visit in earlier.values():
-            visit.until_s = clock_s
-            (self.long if clock_s - visit.since_s >= _LONG_S else self.short).append(visit)
+            if visit.is_reported:
+                visit.until_s = clock_s
+                (self.long if clock_s - visit.since_s >= _LONG_S else self.short).append(visit)
         del self.long[:-_MAX_LONG], self.short[:-_MAX_SHORT]
 
     def explain(self, track: Track) -> bool:

@@ -32,6 +32,7 @@ _ENTRY_OVERHEAD_BYTES = 400
 class _Entry:
     message: Message
     on_safe: Callable[[], None] | None
+    store_at: float
 
     @property
     def size_bytes(self) -> int:
@@ -72,8 +73,10 @@ class Backlog:
         """Calls `on_safe` once, on any thread, when the record is delivered, stored or dropped."""
         released = []
         with self._lock:
-            entry = _Entry(Message(self._last + 1, kind, camera, payload, durable), on_safe)
             is_behind = self._stored > self._ended
+            wait_s = STORE_AFTER_S if not durable else _GROUP_S if is_behind else _STORE_DURABLE_AFTER_S
+            message = Message(self._last + 1, kind, camera, payload, durable)
+            entry = _Entry(message, on_safe, time.monotonic() + wait_s)
             is_full = self._memory_bytes > MAX_MEMORY_BYTES
             if self._is_closed or len(payload) > self._max_record_bytes or (is_full and is_behind):
                 self._dropped += 1
@@ -84,12 +87,7 @@ class Backlog:
                 self._memory_bytes += entry.size_bytes
                 while self._memory_bytes > MAX_MEMORY_BYTES and not is_behind:
                     released += self._drop_up_to(self._ended + 1)
-                if self._memory_bytes > _STORE_ABOVE_BYTES:
-                    self._write_within(0)
-                elif durable:
-                    self._write_within(_GROUP_S if is_behind else _STORE_DURABLE_AFTER_S)
-                else:
-                    self._write_within(STORE_AFTER_S)
+                self._write_within(0 if self._memory_bytes > _STORE_ABOVE_BYTES else wait_s)
                 self._changed.notify_all()
         self._call_back(released)
 
@@ -127,8 +125,6 @@ class Backlog:
             self._dropped -= is_delivered
             if self._deleted < self._stored:
                 self._write_within(_DELETE_AFTER_S)
-            elif not self._memory:
-                self._write_at = math.inf
         self._call_back(released)
 
     def wait_until_empty(self, deadline: float) -> None:
@@ -177,11 +173,15 @@ class Backlog:
                     self._write_due.wait(min(wait_s, threading.TIMEOUT_MAX))
                 is_last_round, self._write_at = self._is_closed, math.inf
                 entries = list(self._memory)
+                # On a link with some delay memory is never empty, but what set the alarm has gone by now.
+                wait_s = min((entry.store_at for entry in entries), default=math.inf) - time.monotonic()
+                if wait_s > 0 and self._memory_bytes <= _STORE_ABOVE_BYTES and not is_last_round:
+                    entries = []
+                    self._write_within(wait_s)
             self._store(entries)
         with self._lock:
-            self._dropped += len(self._memory)
-            self._last -= len(self._memory)
-            self._release_up_to(self._last + len(self._memory))
+            lost = len(self._release_up_to(self._last))
+            self._dropped, self._last = self._dropped + lost, self._last - lost
         with self._disk_lock:
             self._outbox.close()
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import threading
 import time
 from collections import Counter
@@ -16,10 +15,9 @@ from splitwire_edge.daemon.sinks.addresses import keys_of
 from splitwire_edge.daemon.sinks.backlog import Backlog
 from splitwire_edge.daemon.sinks.destination import Destination, SinkError
 from splitwire_edge.daemon.sinks.jsonl import open_json_lines
+from splitwire_edge.daemon.sinks.outbox import clear_away
 from splitwire_edge.daemon.sinks.sink import Sink
 from splitwire_edge.daemon.status import CameraState, SinkStatus
-
-logger = logging.getLogger(__name__)
 
 
 class Sinks:
@@ -46,11 +44,7 @@ class Sinks:
             undo.pop_all()
         for path in sorted(folder.glob("*.sqlite")):
             if path.stem not in keys:
-                logger.warning(
-                    "%s is the outbox of a sink that is no longer configured. Configure it again to have "
-                    "any records in it delivered, or delete the file.",
-                    path,
-                )
+                clear_away(path)
 
     def publish(
         self, kind: Literal["frames", "events"], camera: str, record: dict[str, Any], *, durable: bool = False

@@ -1,11 +1,15 @@
 """The file in which one sink's undelivered records wait."""
 
+import contextlib
+import logging
 import sqlite3
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from splitwire_edge.daemon.database import Database, StateError, is_damage
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _SCHEMA = """CREATE TABLE records (
@@ -81,3 +85,19 @@ class Outbox:
         if rows:
             connection.execute("DELETE FROM records WHERE number <= ?", rows[-1])
         return [number for (number,) in rows]
+
+
+def clear_away(path: Path) -> None:
+    """Deletes the outbox of a sink that is no longer configured, unless records would go with it."""
+    with contextlib.suppress(StateError, OSError):
+        outbox = Outbox(path, max_bytes=path.stat().st_size)
+        outbox.close()
+        if not outbox.found:
+            path.unlink()
+            path.with_name(f"{path.name}-journal").unlink(missing_ok=True)
+            return
+    logger.warning(
+        "%s holds the records of a sink that is no longer configured. "
+        "Configure it again to have them delivered, or delete the file.",
+        path,
+    )

@@ -4,6 +4,7 @@ import logging
 import random
 import sqlite3
 import threading
+import time
 from collections.abc import Callable
 
 from splitwire_edge.daemon.config import SinkConfig
@@ -19,6 +20,8 @@ _FIRST_WAIT_S = 0.1
 _WAIT_GROWTH = 1.5
 _LONGEST_WAIT_S = 30.0
 _LONGEST_WAIT_WHILE_DRAINING_S = 1.0
+# Longer than any attempt to connect, so the destination had worked.
+_STABLE_S = 120.0
 _FAREWELL_S = 1.0
 
 
@@ -61,7 +64,7 @@ class Sink:
     def _run(self) -> None:
         wait_s, delivered = _FIRST_WAIT_S, 0
         while not self._is_closed:
-            asked_wait_s = 0.0
+            asked_wait_s, started_at = 0.0, time.monotonic()
             try:
                 self.destination.deliver(self._backlog, self._trouble)
             except SinkError as error:
@@ -72,7 +75,8 @@ class Sink:
             except Exception as error:
                 # Nobody is there to start the thread again.
                 self._trouble.report(f"unexpected {type(error).__name__}. Please report this bug.", error)
-            if delivered < (delivered := self._backlog.counts()[0]):
+            before, delivered = delivered, self._backlog.counts()[0]
+            if delivered > before or time.monotonic() - started_at > _STABLE_S:
                 wait_s = _FIRST_WAIT_S
             if self._is_draining:
                 wait_s = min(wait_s, _LONGEST_WAIT_WHILE_DRAINING_S)
