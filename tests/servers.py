@@ -71,12 +71,16 @@ def wait_until(condition, timeout_s=20):
 
 
 class Relay:
-    """Counts connections and bytes. It can hold all traffic back, or cut a connection after some bytes."""
+    """Counts connections and bytes. It can hold all traffic back, or cut a connection after some bytes.
 
-    def __init__(self, target):
+    With `bits_up_per_s`, all connections share one slow way up.
+    """
+
+    def __init__(self, target, bits_up_per_s=None):
+        self.bits_up_per_s, self._way_up = bits_up_per_s, threading.Lock()
         self._target = ("127.0.0.1", int(target.rpartition(":")[2]))
         self._listener = socket.create_server(("127.0.0.1", 0))
-        self._sockets = []
+        self._sockets, self._stranded = [], set()
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.connections = self.bytes_up = self.bytes_down = 0
         self.cut_after_bytes_down = None
@@ -92,11 +96,19 @@ class Relay:
         for end in (self._listener, *self._sockets):
             _shut(end)
 
+    def strand(self):
+        """Connections that are open now stay silent for good, as when a carrier's NAT forgets them."""
+        self._stranded.update(self._sockets)
+
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
                 near, _ = self._listener.accept()
-                far = socket.create_connection(self._target)
+                try:
+                    far = socket.create_connection(self._target)
+                except ConnectionRefusedError:
+                    _shut(near)
+                    continue
                 self.connections += 1
                 self._sockets += [near, far]
                 for ends in ((near, far, False), (far, near, True)):
@@ -105,8 +117,13 @@ class Relay:
 
     def _pump(self, source, sink, is_down):
         with contextlib.suppress(OSError):
-            while data := source.recv(16384):
+            while data := source.recv(1400 if self.bits_up_per_s else 16384):
                 self.flowing.wait()
+                if source in self._stranded:
+                    continue
+                if self.bits_up_per_s and not is_down:
+                    with self._way_up:
+                        time.sleep(8 * len(data) / self.bits_up_per_s)
                 if is_down:
                     self.bytes_down += len(data)
                     if self.cut_after_bytes_down is not None and self.bytes_down > self.cut_after_bytes_down:

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import grpc
 
+from splitwire_cloud.edge_health import HealthLog
 from splitwire_cloud.histories import Histories
 from splitwire_cloud.served_model import ServedModel
 from splitwire_common.errors import BundleError
@@ -63,7 +64,10 @@ class InferenceService:
         model = await self._model_with(first.hello.digest, first.hello.model_name, context)
         histories = model.new_histories()
         welcome = pb.Welcome(
-            window=self._window, max_message_bytes=self._max_message_bytes, max_chains=histories.limit
+            window=self._window,
+            max_message_bytes=self._max_message_bytes,
+            max_chains=histories.limit,
+            takes_health=True,
         )
         await context.write(pb.InferResponse(welcome=welcome))
         await _answer_frames(model, histories, requests, context, self._window)
@@ -88,7 +92,7 @@ async def _answer_frames(
 ) -> None:
     """Holds at most `window` frames. Beyond that it stops reading, and HTTP/2 slows the sender."""
     slots = asyncio.Semaphore(window)
-    writing = asyncio.Lock()
+    writing, health = asyncio.Lock(), HealthLog()
     answering: set[asyncio.Task[None]] = set()
 
     async def answer(frame: pb.Frame) -> None:
@@ -106,9 +110,13 @@ async def _answer_frames(
 
     try:
         while await slots.acquire() and (request := await anext(requests, None)) is not None:
+            if request.HasField("health"):
+                health.record(request.health)
+                slots.release()
+                continue
             if not request.HasField("frame"):
                 await context.abort(
-                    grpc.StatusCode.INVALID_ARGUMENT, "after Hello, a stream carries only frames"
+                    grpc.StatusCode.INVALID_ARGUMENT, "after Hello, a stream carries only frames and health"
                 )
             # Tasks start in the order of their creation, which keeps each chain in order.
             task = asyncio.create_task(answer(request.frame))

@@ -1,8 +1,10 @@
 """The edge's copies of bundle files, each named by its SHA-256 and checked whenever it is read."""
 
+import contextlib
 import logging
 import os
 import re
+from collections.abc import Container
 from pathlib import Path
 
 import platformdirs
@@ -24,8 +26,8 @@ def is_sha256(text: str) -> bool:
 class FileCache:
     """Several processes may share the folder."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, setting: str = "SPLITWIRE_CACHE_DIR") -> None:
+        self._folder, self._setting = folder, setting
 
     def get(self, sha256: str) -> bytes | None:
         """None if the file is absent or damaged; either way it has to be fetched."""
@@ -51,6 +53,13 @@ class FileCache:
             raise BundleError(f"the download of file {sha256[:12]} does not match its SHA-256; try again")
         self._write(self._folder / "files" / sha256, content)
 
+    def keep_only(self, sha256s: Container[str]) -> None:
+        """For a cache that no other process uses."""
+        with contextlib.suppress(OSError):
+            for path in (self._folder / "files").iterdir():
+                if path.name not in sha256s:
+                    path.unlink()
+
     def last_digest(self, address: str, model: str) -> str:
         """The bundle that this server last had under this name, or an empty string."""
         try:
@@ -73,5 +82,5 @@ class FileCache:
         except OSError as error:
             raise BundleError(
                 f"cannot write to the cache {self._folder}: {error.strerror}. "
-                "Set SPLITWIRE_CACHE_DIR to a folder that is writable and has room."
+                f"Set {self._setting} to a folder that is writable and has room."
             ) from error

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import grpc
@@ -15,8 +15,9 @@ from splitwire_common.progress import Progress, no_progress
 from splitwire_common.runtimes.base import RuntimeOptions
 from splitwire_common.wire import inference_pb2 as pb
 from splitwire_common.wire import inference_pb2_grpc as rpc
-from splitwire_common.wire.settings import KEEPALIVE, Keepalive, client_options, split_address
+from splitwire_common.wire.settings import KEEPALIVE, Keepalive, split_address
 from splitwire_edge.cache import FileCache
+from splitwire_edge.channels import Credentials, new_stub, open_channel
 from splitwire_edge.fetch import Fetcher, ModelVersion
 from splitwire_edge.pipeline import Pipeline
 from splitwire_edge.runtime_choice import EDGE_RUNTIMES
@@ -41,6 +42,7 @@ class ConnectionConfig:
     keepalive: Keepalive = KEEPALIVE
     progress: Progress = no_progress
     precision: str = "fp32"
+    credentials: Credentials = field(default_factory=Credentials)
 
     @property
     def engine_settings(self) -> EngineSettings:
@@ -82,7 +84,7 @@ class Connection:
     @level.setter
     def level(self, level: int | None) -> None:
         if pipeline := self.ready_pipeline:
-            pipeline.resolve_level(level)
+            pipeline.top.resolve_level(level)
         self._level = level
 
     @property
@@ -131,10 +133,8 @@ class Connection:
     async def _open(self) -> Pipeline:
         config = self._config
         await self._drop_pipeline()
-        options = client_options(config.address, config.keepalive)
-        # The scheme keeps a host named "unix" or "dns" from being taken for one.
-        self._channel = self._channel or grpc.aio.insecure_channel(f"dns:///{config.address}", options)
-        stub = rpc.SplitInferenceStub(self._channel)
+        self._channel = self._channel or open_channel(config.address, config.credentials, config.keepalive)
+        stub = new_stub(self._channel, config.credentials)
         if config.bundle:
             with Bundle(config.bundle) as bundle:
                 version = ModelVersion(config.model or bundle.name, bundle.digest, bundle.manifest)
@@ -156,7 +156,7 @@ class Connection:
             on_failure.push_async_callback(uplink.close)
             pipeline = Pipeline(version, route_index, uplink, config.window)
             on_failure.push_async_callback(pipeline.close)
-            await pipeline.open(store, config.runtime, config.runtime_options, config.engine_settings)
+            await pipeline.top.open(store, config.runtime, config.runtime_options, config.engine_settings)
             await uplink.wait_until_open(config.connect_timeout_s)
             on_failure.pop_all()
         self._pipeline = pipeline

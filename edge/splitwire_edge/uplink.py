@@ -81,8 +81,18 @@ class _Stream:
 class Uplink:
     """Frames that a broken stream leaves unanswered go out again on the next, until their time is up."""
 
-    def __init__(self, stub: rpc.SplitInferenceStub, address: str, hello: pb.Hello, timeout_s: float) -> None:
+    def __init__(
+        self,
+        stub: rpc.SplitInferenceStub,
+        address: str,
+        hello: pb.Hello,
+        timeout_s: float,
+        on_end: Callable[[SplitwireError], None] | None = None,
+    ) -> None:
+        """With `on_end` the owner does the reconnecting: the uplink gives up when its first stream ends."""
         self._stub, self._address, self._hello, self._timeout_s = stub, address, hello, timeout_s
+        self._on_end = on_end
+        self._health: pb.Health | None = None
         self._ids = itertools.count(1)
         self._pending: dict[int, _Pending] = {}
         self._changed = asyncio.Event()
@@ -120,6 +130,11 @@ class Uplink:
             timer.cancel()
             del self._pending[frame_id]
 
+    def report(self, health: pb.Health) -> None:
+        """It takes the place of one that has not gone out yet."""
+        self._health = health
+        self._changed.set()
+
     async def close(self) -> None:
         self._give_up(ServerError("the client was closed"))
         self._task.cancel()
@@ -130,8 +145,10 @@ class Uplink:
         while True:
             error = await self._run_stream()
             stream, self._stream = self._stream, None
-            if not isinstance(error, ServerUnavailableError):
+            if self._on_end or not isinstance(error, ServerUnavailableError):
                 self._give_up(error)
+                if self._on_end:
+                    self._on_end(error)
                 return
             self._outage = error
             if stream:
@@ -172,6 +189,9 @@ class Uplink:
     async def _write_frames(self, stream: _Stream) -> None:
         while not stream.call.done():
             self._changed.clear()
+            health, self._health = self._health, None
+            if health and stream.welcome.takes_health:
+                await _write(stream.call, pb.InferRequest(health=health))
             unsent = (i for i, p in self._pending.items() if i not in stream.sent_at and not p.reply.done())
             frame_id = next(unsent, None)
             if frame_id is None or len(stream.sent_at) >= stream.welcome.window:

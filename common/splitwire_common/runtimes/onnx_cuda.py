@@ -17,7 +17,7 @@ from splitwire_common.gpus import GpuUnavailableError, query_driver
 logger = logging.getLogger(__name__)
 
 CUDA = "CUDAExecutionProvider"
-WARNINGS, FATAL_ONLY = 2, 4
+WARNINGS, ERRORS, FATAL_ONLY = 2, 3, 4
 # With this, a session remembers which provider got each node.
 RECORD_PLACEMENT = "session.record_ep_graph_assignment_info"
 CPU_BUILD = (
@@ -34,6 +34,8 @@ def cuda_provider(gpu_index: int) -> tuple[str, dict[str, int]]:
     provider = CUDA, {"device_id": gpu_index, "use_tf32": 0}
     if problems := _known_problems(onnxruntime, gpu_index) or _trial_problems(onnxruntime, provider):
         raise GpuUnavailableError("onnxruntime", f"gpu:{gpu_index}", problems)
+    # With each session, 1.32 warns that CUDA is no plugin, and then uses its built-in provider.
+    onnxruntime.set_default_logger_severity(ERRORS)
     return provider
 
 

@@ -42,12 +42,14 @@ class DownloadResponse(_message.Message):
     def __init__(self, file_sha256: _Optional[str] = ..., chunk: _Optional[bytes] = ...) -> None: ...
 
 class InferRequest(_message.Message):
-    __slots__ = ("hello", "frame")
+    __slots__ = ("hello", "frame", "health")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     FRAME_FIELD_NUMBER: _ClassVar[int]
+    HEALTH_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     frame: Frame
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., frame: _Optional[_Union[Frame, _Mapping]] = ...) -> None: ...
+    health: Health
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., frame: _Optional[_Union[Frame, _Mapping]] = ..., health: _Optional[_Union[Health, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("digest", "model_name")
@@ -85,6 +87,26 @@ class Part(_message.Message):
     data: bytes
     def __init__(self, name: _Optional[str] = ..., data: _Optional[bytes] = ...) -> None: ...
 
+class Health(_message.Message):
+    __slots__ = ("device", "uptime_s", "problems", "cameras", "cameras_online", "frames_answered", "frames_lost", "spool_frames")
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    UPTIME_S_FIELD_NUMBER: _ClassVar[int]
+    PROBLEMS_FIELD_NUMBER: _ClassVar[int]
+    CAMERAS_FIELD_NUMBER: _ClassVar[int]
+    CAMERAS_ONLINE_FIELD_NUMBER: _ClassVar[int]
+    FRAMES_ANSWERED_FIELD_NUMBER: _ClassVar[int]
+    FRAMES_LOST_FIELD_NUMBER: _ClassVar[int]
+    SPOOL_FRAMES_FIELD_NUMBER: _ClassVar[int]
+    device: str
+    uptime_s: int
+    problems: _containers.RepeatedScalarFieldContainer[str]
+    cameras: int
+    cameras_online: int
+    frames_answered: int
+    frames_lost: int
+    spool_frames: int
+    def __init__(self, device: _Optional[str] = ..., uptime_s: _Optional[int] = ..., problems: _Optional[_Iterable[str]] = ..., cameras: _Optional[int] = ..., cameras_online: _Optional[int] = ..., frames_answered: _Optional[int] = ..., frames_lost: _Optional[int] = ..., spool_frames: _Optional[int] = ...) -> None: ...
+
 class InferResponse(_message.Message):
     __slots__ = ("welcome", "result")
     WELCOME_FIELD_NUMBER: _ClassVar[int]
@@ -94,14 +116,16 @@ class InferResponse(_message.Message):
     def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., result: _Optional[_Union[Result, _Mapping]] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("window", "max_message_bytes", "max_chains")
+    __slots__ = ("window", "max_message_bytes", "max_chains", "takes_health")
     WINDOW_FIELD_NUMBER: _ClassVar[int]
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_CHAINS_FIELD_NUMBER: _ClassVar[int]
+    TAKES_HEALTH_FIELD_NUMBER: _ClassVar[int]
     window: int
     max_message_bytes: int
     max_chains: int
-    def __init__(self, window: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., max_chains: _Optional[int] = ...) -> None: ...
+    takes_health: bool
+    def __init__(self, window: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., max_chains: _Optional[int] = ..., takes_health: _Optional[bool] = ...) -> None: ...
 
 class Result(_message.Message):
     __slots__ = ("frame_id", "detections", "tensors", "error", "timings")

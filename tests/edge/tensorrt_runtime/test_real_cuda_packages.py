@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from splitwire_common.errors import RuntimeUnavailableError
+from splitwire_common.gpus import query_driver
 from tests import tensorrt_double
 from tests.assets import unavailable
 
@@ -56,3 +58,45 @@ def test_bytes_go_there_and_back_and_everything_is_undone(library, hidden, tmp_p
         f"{library} Orin (sm_87) int [0, 1, 2, 3, 4, 5] [0, 1, 2, 3, 9, 9, 9, 9]",
         "0",
     ]
+
+
+ON_A_GPU = """
+import sys, threading
+import numpy as np
+sys.modules[sys.argv[1]] = None
+from splitwire_edge.tensorrt.devices import open_device
+
+def round_trip(seed):
+    device, sent = open_device(0), np.random.default_rng(seed).integers(0, 256, 1 << 24, np.uint8)
+    with device.current():
+        buffer, event = device.allocate(sent.size), device.new_event()
+        buffer.host[:] = sent
+        device.upload(buffer, sent.size)
+        device.drain()
+        buffer.host[:] = 0
+        device.download(buffer, sent.size - 1)
+        device.record(event)
+        device.wait(event)
+        is_same = np.array_equal(buffer.host, np.append(sent[:-1], 0))
+        sys.stdout.write(f"{device.library} {is_same} {buffer.address % 256}\\n")
+    device.close()
+
+for seed in range(2):
+    threads = [threading.Thread(target=round_trip, args=(seed,)) for _ in range(2)]
+    [thread.start() for thread in threads]
+    [thread.join() for thread in threads]
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("library", "hidden"), [("pycuda", "cuda"), ("cuda-bindings", "pycuda")])
+def test_threads_copy_through_a_real_gpu_and_the_process_ends_cleanly(library, hidden):
+    try:
+        query_driver().gpu(0)
+    except RuntimeUnavailableError as error:
+        pytest.skip(str(error))
+    if not importlib.util.find_spec(library.partition("-")[0]):
+        pytest.skip(f"{library} is not installed")
+    result = subprocess.run([sys.executable, "-c", ON_A_GPU, hidden], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert result.stdout.splitlines() == [f"{library} True 0"] * 4

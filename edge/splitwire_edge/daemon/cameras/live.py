@@ -1,0 +1,88 @@
+"""A live camera: whenever there is room, its newest frame goes out."""
+
+import asyncio
+import contextlib
+import secrets
+import threading
+
+from splitwire_edge.daemon.cameras.base import Camera, Routing
+from splitwire_edge.daemon.config import CameraConfig
+from splitwire_edge.daemon.models import ModelKeeper
+from splitwire_edge.daemon.parts import Parts
+from splitwire_edge.daemon.results import FrameResult
+from splitwire_edge.daemon.router import Job, Unanswered
+from splitwire_edge.daemon.sources import Captured, LiveSource
+from splitwire_edge.daemon.spool_file import LIVE, Place
+from splitwire_edge.daemon.status import CameraState
+
+# Frame numbers are reserved this far ahead, so that none is used again after a crash.
+_RESERVED_NUMBERS = 10_000
+# A device can be opened only once, and a reload may want it again.
+_RELEASE_S = 2.0
+
+
+class LiveCamera(Camera):
+    def __init__(self, config: CameraConfig, keeper: ModelKeeper, parts: Parts) -> None:
+        super().__init__(config, keeper, parts)
+        self._source = LiveSource(config, self._offer, self._tally.read)
+        self._loop, self._arrived, self._lock = asyncio.get_running_loop(), asyncio.Event(), threading.Lock()
+        self._newest: Captured | None = None
+        self._undecoded = 0
+        # Ids stay unique even if the state folder is lost.
+        self._run = secrets.token_hex(8)
+
+    async def run(self) -> None:
+        spool, name = self._parts.spool, self.config.name
+        place = await spool.place(name)
+        first = unused = place.next_frame if place and place.origin == LIVE else 0
+        spool.set_place(name, Place(LIVE, reserved := first + _RESERVED_NUMBERS))
+        self._source.start()
+        try:
+            while True:
+                await self._arrived.wait()
+                self._arrived.clear()
+                if self._newest is None:
+                    continue
+                model, ticket = await self._admitted(LIVE)
+                captured = self._exchange(None)
+                assert captured is not None, "only this loop takes frames"
+                number = first + captured.index
+                unused = number + 1
+                if unused > reserved - _RESERVED_NUMBERS // 2:
+                    spool.set_place(name, Place(LIVE, reserved := unused + _RESERVED_NUMBERS))
+                job = self._job(captured, self._id(self._run, number), number, LIVE)
+                self._parts.frames.start(self._serve(job, self._routing(job, model, ticket)))
+        finally:
+            self._source.stop()
+            self._chain.end()
+            spool.set_place(name, Place(LIVE, unused))
+            await asyncio.to_thread(self._source.join, _RELEASE_S)
+            if self._exchange(None):
+                self._tally.count("dropped")
+
+    def _source_status(self) -> tuple[CameraState, str, int]:
+        while self._undecoded < self._source.undecoded:
+            self._undecoded += 1
+            self._tally.read("dropped")
+        return self._source.state, self._source.problem, self._source.reconnects
+
+    def _offer(self, captured: Captured) -> None:
+        """On the source's thread."""
+        if self._exchange(captured):
+            self._tally.read("dropped")
+            return
+        self._tally.read()
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._arrived.set)
+
+    def _exchange(self, captured: Captured | None) -> Captured | None:
+        with self._lock:
+            before, self._newest = self._newest, captured
+        return before
+
+    async def _serve(self, job: Job, routing: Routing) -> None:
+        outcome = await routing
+        if isinstance(outcome, FrameResult):
+            self._parts.reporter.report(outcome, job.rgb, durable=False)
+        elif outcome is Unanswered.REFUSED:
+            self._tally.count("dropped")

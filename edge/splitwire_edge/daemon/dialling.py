@@ -1,0 +1,82 @@
+"""Finds a server that answers. Each attempt is a new connection, as TCP's own retries back off too far."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import grpc
+
+from splitwire_common.errors import SplitwireError
+from splitwire_common.wire import inference_pb2_grpc as rpc
+from splitwire_edge.channels import Credentials, new_stub, open_channel
+from splitwire_edge.statuses import error_from_status
+
+# A slow handshake goes on beside the next attempt.
+_HEAD_START_S = 1.5
+_ATTEMPT_S = 15.0
+
+
+@dataclass(frozen=True)
+class Dialled:
+    address: str
+    channel: grpc.aio.Channel
+    stub: rpc.SplitInferenceStub
+
+
+async def connect(address: str, credentials: Credentials, timeout_s: float) -> Dialled:
+    """Raises a SplitwireError unless a server behind any proxy has answered, and accepted the credentials."""
+    channel = open_channel(address, credentials)
+    stub = new_stub(channel, credentials)
+    try:
+        try:
+            # A stream without a Hello is the smallest call.
+            await stub.Infer(iter(()), timeout=timeout_s).read()
+        except grpc.aio.AioRpcError as status:
+            raise error_from_status(address, status) from None
+    except BaseException:
+        await channel.close()
+        raise
+    return Dialled(address, channel, stub)
+
+
+async def dial(
+    addresses: Sequence[str],
+    credentials: Callable[[], Credentials],
+    waits_s: Iterator[float],
+    on_failure: Callable[[SplitwireError], None],
+) -> Dialled:
+    """Tries the addresses in turn for as long as it takes, with one of `waits_s` for each round."""
+    attempts: set[asyncio.Task[Dialled]] = set()
+
+    async def first_success(until: float, *, or_failure_of: object = None) -> Dialled | None:
+        while (remaining_s := until - time.monotonic()) > 0:
+            if not attempts:
+                await asyncio.sleep(remaining_s)
+                break
+            done, _ = await asyncio.wait(attempts, timeout=remaining_s, return_when=asyncio.FIRST_COMPLETED)
+            for attempt in done:
+                attempts.remove(attempt)
+                try:
+                    return attempt.result()
+                except SplitwireError as error:
+                    on_failure(error)
+            if or_failure_of in done:
+                break
+        return None
+
+    try:
+        while True:
+            next_round_at = time.monotonic() + next(waits_s)
+            for address in addresses:
+                attempts.add(attempt := asyncio.create_task(connect(address, credentials(), _ATTEMPT_S)))
+                if dialled := await first_success(time.monotonic() + _HEAD_START_S, or_failure_of=attempt):
+                    return dialled
+            if dialled := await first_success(next_round_at):
+                return dialled
+    finally:
+        for attempt in attempts:
+            attempt.cancel()
+        for outcome in await asyncio.gather(*attempts, return_exceptions=True):
+            if isinstance(outcome, Dialled):
+                await outcome.channel.close()

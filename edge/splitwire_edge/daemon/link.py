@@ -1,0 +1,155 @@
+"""Keeps a session with one of the servers, and tells a slow link from a dead one."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator
+
+from splitwire_common.errors import SplitwireError
+from splitwire_edge.channels import Credentials
+from splitwire_edge.daemon.config import Config
+from splitwire_edge.daemon.dialling import Dialled, connect, dial
+from splitwire_edge.daemon.session import Session
+from splitwire_edge.daemon.status import LinkState, LinkStatus
+from splitwire_edge.daemon.waiting import Changes
+from splitwire_edge.daemon.window import Window
+from splitwire_edge.retry import backoff_waits_s
+
+logger = logging.getLogger(__name__)
+
+_LONGEST_WAIT_S = 60.0
+# For this long, frames wait for the first connection in place of going to the spool.
+_FIRST_DIAL_S = 3.0
+_PROBE_S = 2.0
+_WATCH_INTERVAL_S = 0.2
+# A session that breaks sooner, without an answer, counts as part of the outage before it.
+_STEADY_S = 10.0
+
+
+class Link:
+    def __init__(self, config: Config, changes: Changes) -> None:
+        self._config, self._changes = config, changes
+        self.credentials = credentials_of(config)
+        self.window = Window(config.window, config.target_delay_s)
+        self.state: LinkState = "connecting"
+        self._session: Session | None = None
+        self._address, self._problem, self._since = config.server[0], "", time.monotonic()
+        self._sessions = 0
+        self._logged: set[str] = set()
+
+    @property
+    def session(self) -> Session | None:
+        """None unless frames can go out."""
+        session = self._session
+        return session if session and self.state == "up" and not session.failure else None
+
+    def refuses(self, digest: str) -> bool:
+        return self._session is not None and digest in self._session.refused
+
+    def status(self) -> LinkStatus:
+        return LinkStatus(
+            state=self.state,
+            address=self._address,
+            problem=self._problem,
+            state_s=time.monotonic() - self._since,
+            reconnects=max(0, self._sessions - 1),
+            window=self.window.size,
+            in_flight=self.window.in_flight,
+        )
+
+    async def run(self) -> None:
+        first_dial = asyncio.get_running_loop().call_later(_FIRST_DIAL_S, self._stop_holding_frames)
+        waits_s, dialled = backoff_waits_s(_LONGEST_WAIT_S), None
+        try:
+            while True:
+                dialled = dialled or await self._dial(waits_s)
+                session = self._session = Session(dialled, self._config.timeout_s, self._changes.notify)
+                self._address, self._sessions, opened_at = (
+                    dialled.address,
+                    self._sessions + 1,
+                    time.monotonic(),
+                )
+                try:
+                    dialled = await self._watch(session)
+                finally:
+                    self._session = None
+                    await session.close()
+                if session.answers or time.monotonic() - opened_at > _STEADY_S:
+                    waits_s = backoff_waits_s(_LONGEST_WAIT_S)
+                if not dialled:
+                    await asyncio.sleep(next(waits_s))
+        finally:
+            first_dial.cancel()
+            self.state = "down"
+            self._changes.notify()
+
+    async def _dial(self, waits_s: Iterator[float]) -> Dialled:
+        def on_failure(error: SplitwireError) -> None:
+            self._enter("down", str(error))
+
+        return await dial(self._config.server, lambda: self.credentials, waits_s, on_failure)
+
+    async def _watch(self, session: Session) -> Dialled | None:
+        """Returns when the session is lost, with its successor if there is one already."""
+        while not session.failure:
+            self._enter("up")
+            while not session.failure and not session.is_stalled:
+                await self._changes.until(lambda: session.failure, _WATCH_INTERVAL_S)
+            if session.failure:
+                break
+            self._enter("stalled", f"the server at {session.address} is slow to answer, or the link is down")
+            answers, search = session.answers, asyncio.create_task(self._find_successor(session))
+            try:
+                while not session.failure and session.answers == answers and not search.done():
+                    await asyncio.wait([search], timeout=_WATCH_INTERVAL_S)
+                    if not session.is_stalled:
+                        break
+            finally:
+                search.cancel()
+                await asyncio.wait([search])
+            if not search.cancelled():
+                return search.result()
+        self._enter("down", str(session.failure))
+        return None
+
+    async def _find_successor(self, session: Session) -> Dialled:
+        """While a second connection gets through, the first counts as slow, and has until its time-out."""
+        while True:
+            try:
+                await (await connect(session.address, self.credentials, _PROBE_S)).channel.close()
+            except SplitwireError:
+                break
+            await asyncio.sleep(_PROBE_S)
+        dialled = await self._dial(backoff_waits_s())
+        try:
+            # If a full queue held up the probe, then the missing answer is right behind this connection.
+            await asyncio.sleep(0.5)
+        except asyncio.CancelledError:
+            await dialled.channel.close()
+            raise
+        return dialled
+
+    def _stop_holding_frames(self) -> None:
+        if self.state == "connecting":
+            self._enter("down", f"the server at {self._address} does not answer")
+
+    def _enter(self, state: LinkState, problem: str = "") -> None:
+        if state == "up":
+            logger.info("the link to %s is up", self._address)
+            self._logged.clear()
+        elif problem not in self._logged and len(self._logged) < 8:
+            self._logged.add(problem)
+            logger.warning("the link is %s: %s", state, problem)
+        if state != self.state:
+            if "up" in (state, self.state):
+                self.window.reset()
+            self.state, self._since = state, time.monotonic()
+        self._problem = problem
+        self._changes.notify()
+
+
+def credentials_of(config: Config) -> Credentials:
+    token = config.token.get_secret_value() if config.token else None
+    if tls := config.tls:
+        return Credentials(True, tls.ca, tls.certificate, tls.key, token)
+    return Credentials(token=token)

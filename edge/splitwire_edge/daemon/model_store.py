@@ -1,0 +1,76 @@
+"""The daemon's cache of models: which version each one runs, and the removal of all older ones."""
+
+import asyncio
+import json
+import logging
+import shutil
+from pathlib import Path
+
+from splitwire_common.errors import BundleError
+from splitwire_common.files import atomic_write
+from splitwire_common.manifest import parse_manifest
+from splitwire_edge.cache import FileCache, is_sha256
+from splitwire_edge.fetch import ModelVersion
+
+logger = logging.getLogger(__name__)
+
+_FORMAT_VERSION = 1
+
+
+class ModelStore:
+    """Its methods block. `wanted` is a model's name in the config, or empty for a server's only one."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._index = folder, folder / "running.json"
+        self.files = FileCache(folder, "state_dir")
+        # Held from a download until it is remembered, since `remember` removes all files of no known version.
+        self.updating = asyncio.Lock()
+
+    def engines_folder(self, digest: str) -> Path:
+        return self._folder / "versions" / digest
+
+    def last_run(self, wanted: str) -> ModelVersion | None:
+        entry = self._entries().get(wanted)
+        return self._version(entry[0], entry[1]) if entry else None
+
+    def remember(self, wanted: str, version: ModelVersion) -> None:
+        """The version before it is kept too, so that a rollback downloads nothing."""
+        entries = self._entries()
+        digests = dict.fromkeys([version.digest, *entries.get(wanted, [])[1:]])
+        entries[wanted] = [version.name, *digests][:3]
+        try:
+            with atomic_write(self._index) as file:
+                file.write(json.dumps({"format_version": _FORMAT_VERSION, "models": entries}).encode())
+        except OSError as error:
+            logger.warning("cannot write %s (%s), so a restart needs the server", self._index, error.strerror)
+            return
+        kept = {digest for entry in entries.values() for digest in entry[1:]}
+        versions = filter(None, (self._version("", digest) for digest in kept))
+        self.files.keep_only(kept.union(*(version.manifest.file_sizes for version in versions)))
+        for folder in self._folder.glob("versions/*"):
+            if folder.name not in kept:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _version(self, name: str, digest: str) -> ModelVersion | None:
+        content = self.files.get(digest) if is_sha256(digest) else None
+        try:
+            return (
+                ModelVersion(name, digest, parse_manifest(content, "the cached model")) if content else None
+            )
+        except BundleError as error:
+            logger.warning("%s", error)
+            return None
+
+    def _entries(self) -> dict[str, list[str]]:
+        """For each wanted model its name, and then its digests from the newest."""
+        try:
+            models = json.loads(self._index.read_bytes())["models"]
+            return {
+                wanted: [str(name), str(digest), *map(str, more)]
+                for wanted, (name, digest, *more) in models.items()
+            }
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            logger.warning("cannot read %s (%s), so the models come from the server", self._index, error)
+            return {}

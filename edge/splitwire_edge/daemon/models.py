@@ -1,0 +1,196 @@
+"""Keeps a model's newest version loaded: from the cache at the start, and then from the server."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+
+from splitwire_common.codecs import resolve_level
+from splitwire_common.errors import BundleError, ServerUnavailableError, SplitwireError
+from splitwire_common.progress import no_progress
+from splitwire_common.runtimes.base import RuntimeOptions
+from splitwire_edge.daemon.config import Config
+from splitwire_edge.daemon.link import Link
+from splitwire_edge.daemon.local import LocalBottom, local_files
+from splitwire_edge.daemon.model_store import ModelStore
+from splitwire_edge.daemon.session import Session
+from splitwire_edge.daemon.spool_file import ModelInfo
+from splitwire_edge.daemon.status import ModelStatus
+from splitwire_edge.daemon.waiting import Changes
+from splitwire_edge.fetch import Fetcher, ModelVersion
+from splitwire_edge.tensorrt.settings import EngineSettings
+from splitwire_edge.top_half import TopHalf
+
+logger = logging.getLogger(__name__)
+
+_RETRY_S = 2.0
+# A version that does not load may have spent minutes on building an engine.
+_RELOAD_S = 600.0
+
+
+class LoadedModel:
+    """One version. It closes when it has been retired and its last frame has ended."""
+
+    def __init__(self, version: ModelVersion, config: Config) -> None:
+        """Raises UsageError if the version cannot do what the config asks."""
+        self._config, manifest = config, version.manifest
+        self.info = ModelInfo(version.name, version.digest, manifest.spec.labels)
+        self.top = TopHalf(version, manifest.route_index(config.codec))
+        self.top.check_finds_boxes()
+        resolve_level(self.top.route, config.level)
+        self.files = self.top.route.edge_files
+        self.local: LocalBottom | None = None
+        if config.outage == "local":
+            self.files |= local_files(manifest, self.top.route)
+            self.local = LocalBottom(self.top)
+        self._users = 1
+
+    async def open(self, store: ModelStore) -> None:
+        config, options = self._config, RuntimeOptions(threads=self._config.threads)
+        settings = EngineSettings(config.precision, store.engines_folder(self.info.digest))
+        try:
+            await self.top.open(store.files, config.runtime, options, settings)
+            if self.local:
+                await self.local.open(store.files, options)
+        except BaseException:
+            self.retire()
+            raise
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        self._users += 1
+        try:
+            yield
+        finally:
+            self.retire()
+
+    @property
+    def is_closed(self) -> bool:
+        return not self._users
+
+    def retire(self) -> None:
+        self._users -= 1
+        if self.is_closed:
+            self.top.close()
+            if self.local:
+                self.local.close()
+
+
+class ModelKeeper:
+    """The running version serves until the next one is downloaded and warm."""
+
+    def __init__(self, wanted: str, config: Config, link: Link, store: ModelStore, changes: Changes) -> None:
+        self.wanted, self._config, self._link = wanted, config, link
+        self._store, self._changes = store, changes
+        self.current: LoadedModel | None = None
+        self._retired: list[LoadedModel] = []
+        self._problem = "it waits for the server, since it is not in the cache"
+        self._offered, self._unloadable = "", ("", 0.0)
+
+    @property
+    def digests(self) -> set[str]:
+        """The versions that frames may be using."""
+        self._retired = [model for model in self._retired if not model.is_closed]
+        return {model.info.digest for model in (self.current, *self._retired) if model}
+
+    def status(self) -> ModelStatus:
+        name, digest, _ = self.current.info if self.current else (self.wanted, "", ())
+        return ModelStatus(name, digest, self._problem)
+
+    async def run(self) -> None:
+        try:
+            await self._start_from_cache()
+            while True:
+                await self._changes.until(lambda: self._link.session)
+                if session := self._link.session:
+                    await self._follow(session)
+        finally:
+            if self.current:
+                self.current.retire()
+                self.current = None
+
+    async def _start_from_cache(self) -> None:
+        if version := await asyncio.to_thread(self._store.last_run, self.wanted):
+            try:
+                model = LoadedModel(version, self._config)
+                await model.open(self._store)
+            except SplitwireError as error:
+                self._complain(f"the cached version cannot run: {error}")
+            else:
+                self._switch_to(model, "from the cache")
+        elif not await self._changes.until(lambda: self._link.session, _RETRY_S):
+            logger.info("%s: %s", self._title, self._problem)
+
+    async def _follow(self, session: Session) -> None:
+        """Checks once, and waits until the next check is due."""
+        try:
+            await self._update(session)
+        except SplitwireError as error:
+            if not (isinstance(error, ServerUnavailableError) and self.current):
+                self._complain(str(error))
+        if self.current and self._is_served() and not session.failure:
+            # Without frames too, since the stream carries the health summary and shows a break at once.
+            session.open(*self.current.info[:2])
+        was_served, wait_s = self._is_served(), self._config.model_check_s
+        await self._changes.until(
+            lambda: session.failure or (was_served and not self._is_served()),
+            wait_s if was_served else min(wait_s, _RETRY_S),
+        )
+        if not was_served and self.current and self.current.info.digest == self._offered:
+            # Behind a proxy, the next stream may reach a replica that has it.
+            session.refused -= self.digests
+            self._changes.notify()
+
+    def _is_served(self) -> bool:
+        return self.current is not None and not self._link.refuses(self.current.info.digest)
+
+    async def _update(self, session: Session) -> None:
+        fetcher = Fetcher(
+            session.stub, session.address, self._store.files, 0, self._config.timeout_s, no_progress
+        )
+        async with self._store.updating:
+            version = await session.guarded(fetcher.model(self.wanted))
+            self._offered = version.digest
+            if self.current and self.current.info.digest == version.digest:
+                self._problem = ""
+                return
+            if version.digest == self._unloadable[0] and time.monotonic() < self._unloadable[1]:
+                return
+            model = LoadedModel(version, self._config)
+            size_mb = sum(version.manifest.file_sizes[sha256] for sha256 in model.files) / 1e6
+            logger.info(
+                "model %s: fetching version %.12s, up to %.1f MB", version.name, version.digest, size_mb
+            )
+            await session.guarded(fetcher.files(version, model.files))
+            try:
+                await model.open(self._store)
+            except SplitwireError as error:
+                self._unloadable = version.digest, time.monotonic() + _RELOAD_S
+                raise BundleError(f"version {version.digest[:12]} cannot run: {error}") from error
+            self._switch_to(model, f"from {session.address}")
+            await asyncio.to_thread(self._store.remember, self.wanted, version)
+
+    def _switch_to(self, model: LoadedModel, origin: str) -> None:
+        if self.current:
+            self._retired.append(self.current)
+            self.current.retire()
+        self.current, self._problem = model, ""
+        name, digest, _ = model.info
+        logger.info(
+            "model %s: running version %.12s %s, with the codec %s",
+            name,
+            digest,
+            origin,
+            model.top.route.codec,
+        )
+        self._changes.notify()
+
+    @property
+    def _title(self) -> str:
+        return f"model {self.wanted}" if self.wanted else "the model"
+
+    def _complain(self, problem: str) -> None:
+        if problem != self._problem:
+            logger.error("%s: %s", self._title, problem)
+        self._problem = problem

@@ -1,0 +1,21 @@
+"""What all cameras share."""
+
+from dataclasses import dataclass
+
+from splitwire_edge.daemon.link import Link
+from splitwire_edge.daemon.reporter import Reporter
+from splitwire_edge.daemon.router import Router
+from splitwire_edge.daemon.spool import Spool
+from splitwire_edge.daemon.waiting import Changes, Tasks
+
+
+@dataclass(frozen=True)
+class Parts:
+    device: str
+    changes: Changes
+    link: Link
+    spool: Spool
+    router: Router
+    reporter: Reporter
+    # One for each frame under way. They outlive a camera that is stopped.
+    frames: Tasks

@@ -1,0 +1,101 @@
+"""The daemon's regular chores: health summaries, availability, unused streams and systemd's watchdog."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable
+
+from splitwire_common.wire import inference_pb2 as pb
+from splitwire_edge.daemon import systemd
+from splitwire_edge.daemon.parts import Parts
+from splitwire_edge.daemon.session import Session
+from splitwire_edge.daemon.status import CameraState, Status
+
+logger = logging.getLogger(__name__)
+
+_INTERVAL_S = 0.5
+# A summary goes out sooner if its problems have changed, but bytes cost money.
+_SUMMARY_S, _CHANGED_SUMMARY_S = 300.0, 5.0
+_HUNG_S = 120.0
+
+
+class Upkeep:
+    def __init__(
+        self,
+        parts: Parts,
+        status: Callable[[], Status],
+        running_digests: Callable[[], set[str]],
+        retry_s: float,
+    ) -> None:
+        """Every `retry_s`, spooled frames of a version that the server refused are offered again."""
+        self._parts, self._status, self._running_digests = parts, status, running_digests
+        self._retry_s, self._retried_at = retry_s, time.monotonic()
+        self._states: dict[str, CameraState] = {}
+        self._summarised: tuple[Session | None, list[str], float] = (None, [], -math.inf)
+        self._stranded = 0
+
+    async def run(self) -> None:
+        watchdog_s, problems = systemd.watchdog_interval_s(), None
+        while True:
+            status = self._status()
+            self._announce_cameras(status)
+            if session := self._parts.link.session:
+                self._summarise(session, status)
+                await self._tidy(session, status)
+            if status.problems != problems:
+                problems = status.problems
+                systemd.notify(f"STATUS={' '.join('; '.join(problems).split()) or 'all is well':.500}")
+            if watchdog_s and self._parts.router.busy_s < _HUNG_S:
+                systemd.notify("WATCHDOG=1")
+            await asyncio.sleep(min(_INTERVAL_S, watchdog_s or _INTERVAL_S))
+
+    def _announce_cameras(self, status: Status) -> None:
+        states = {camera.name: camera.state for camera in status.cameras}
+        for name in states.keys() | self._states.keys():
+            if states.get(name) != self._states.get(name):
+                self._parts.reporter.sinks.camera_state(name, states.get(name))
+        self._states = states
+
+    def _summarise(self, session: Session, status: Status) -> None:
+        last_session, problems, sent_at = self._summarised
+        due_s = _SUMMARY_S if status.problems == problems else _CHANGED_SUMMARY_S
+        is_due = session is not last_session or time.monotonic() - sent_at >= due_s
+        if is_due and session.report(summary_of(status)):
+            self._summarised = session, status.problems, time.monotonic()
+
+    async def _tidy(self, session: Session, status: Status) -> None:
+        if status.spool.stranded and not self._stranded:
+            logger.warning(
+                "%d spooled frames need a model version that the server lacks; they are kept until it has it",
+                status.spool.stranded,
+            )
+        self._stranded = status.spool.stranded or (self._stranded if status.spool.frames else 0)
+        running = self._running_digests()
+        if time.monotonic() - self._retried_at >= self._retry_s:
+            self._retried_at = time.monotonic()
+            session.refused &= running
+            self._parts.changes.notify()
+        for digest in session.digests - running - {group.digest for group in self._parts.spool.counts}:
+            await session.close_stream(digest)
+
+
+def summary_of(status: Status) -> pb.Health:
+    def total(*outcomes: str) -> int:
+        return sum(camera.outcomes[outcome] for camera in status.cameras for outcome in outcomes)
+
+    return pb.Health(
+        device=_wire_text(status.device),
+        uptime_s=int(status.uptime_s),
+        problems=map(_wire_text, status.problems[:10]),
+        cameras=len(status.cameras),
+        cameras_online=sum(camera.state == "online" for camera in status.cameras),
+        frames_answered=total("answered"),
+        frames_lost=total("failed", "dropped", "evicted"),
+        spool_frames=status.spool.frames,
+    )
+
+
+def _wire_text(text: str) -> str:
+    """A file's name need not be Unicode."""
+    return text[:200].encode(errors="replace").decode()

@@ -1,0 +1,81 @@
+"""How the daemon's parts wait for each other on its one event loop."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Changes:
+    """Whoever changes the link, a model or the spool says so, and all who wait look again."""
+
+    def __init__(self) -> None:
+        self._waiters: set[asyncio.Future[None]] = set()
+
+    def notify(self) -> None:
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+
+    async def until(self, condition: Callable[[], object], timeout_s: float | None = None) -> bool:
+        loop = asyncio.get_running_loop()
+        deadline = None if timeout_s is None else loop.time() + timeout_s
+        while not condition():
+            if deadline is not None and loop.time() >= deadline:
+                return False
+            waiter = loop.create_future()
+            self._waiters.add(waiter)
+            try:
+                await asyncio.wait([waiter], timeout=None if deadline is None else deadline - loop.time())
+            finally:
+                self._waiters.discard(waiter)
+        return True
+
+
+class Tasks:
+    """Keeps tasks alive. An exception that none of them expects goes to `on_crash`, and ends the daemon."""
+
+    def __init__(self, on_crash: Callable[[BaseException], None]) -> None:
+        self._on_crash = on_crash
+        self._running: set[asyncio.Task[Any]] = set()
+
+    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(work)
+        self._running.add(task)
+        task.add_done_callback(self._ended)
+        return task
+
+    async def wait(self, timeout_s: float | None = None) -> None:
+        if self._running:
+            await asyncio.wait(self._running, timeout=timeout_s)
+
+    async def cancel(self) -> None:
+        for task in self._running:
+            task.cancel()
+        await self.wait()
+
+    def _ended(self, task: asyncio.Task[Any]) -> None:
+        self._running.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self._on_crash(error)
+
+
+class Turn:
+    """A place in a line of frames that run at the same time, and yet are reported in order."""
+
+    def __init__(self, previous: "Turn | None") -> None:
+        self._over: asyncio.Event = asyncio.Event()
+        self._previous = previous._over if previous else None
+
+    async def wait(self) -> None:
+        if self._previous:
+            await self._previous.wait()
+
+    @contextlib.contextmanager
+    def ending(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._over.set()

@@ -1,0 +1,53 @@
+"""From a server's reply to detections in the source's pixels."""
+
+import dataclasses
+from typing import Any
+
+from splitwire_common.detections import Detections
+from splitwire_common.errors import ServerError
+from splitwire_common.preprocess import Placement
+from splitwire_common.wire import inference_pb2 as pb
+from splitwire_common.wire import messages
+from splitwire_edge.uplink import Reply
+
+
+def checked_result(reply: Reply, outcome: str, timings_ms: dict[str, float]) -> pb.Result:
+    """Raises the frame's error. Otherwise it adds the network's and the server's times to `timings_ms`."""
+    if reply.result.HasField("error"):
+        raise messages.error_from_wire(reply.result.error)
+    if reply.result.WhichOneof("outcome") != outcome:
+        raise ServerError(f"the server's reply holds no {outcome}")
+    server_ms = messages.timings_from_wire(reply.result.timings)
+    timings_ms["network"] = max(0.0, reply.round_trip_ms - sum(server_ms.values()))
+    timings_ms.update(server_ms)
+    return reply.result
+
+
+def detections_in(reply: Reply, timings_ms: dict[str, float]) -> Detections:
+    """In the pixels of the network's input."""
+    message = checked_result(reply, "detections", timings_ms).detections
+    class_ids, scores, boxes = messages.detections_from_wire(message)
+    return Detections(
+        class_ids=class_ids,
+        scores=scores,
+        boxes=boxes,
+        landmarks=messages.landmarks_from_wire(message),
+        wire_bytes=reply.wire_bytes,
+    )
+
+
+def in_source_pixels(found: Detections, placement: Placement, **details: Any) -> Detections:
+    """`details` are further fields of the result."""
+    boxes = placement.to_source(found.boxes)
+    # A box that lay wholly in the padding has no area left.
+    visible = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
+    return dataclasses.replace(
+        found,
+        class_ids=found.class_ids[visible],
+        scores=found.scores[visible],
+        boxes=boxes[visible],
+        landmarks=None if found.landmarks is None else placement.points_to_source(found.landmarks[visible]),
+        width=placement.source_width,
+        height=placement.source_height,
+        **details,
+    )
