@@ -63,11 +63,11 @@ def free_address():
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
-def wait_until(condition, timeout_s=20):
+def wait_until(condition, timeout_s=20, interval_s=0.01):
     deadline = time.monotonic() + timeout_s
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
+        time.sleep(interval_s)
 
 
 class Relay:

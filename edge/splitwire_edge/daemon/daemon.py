@@ -61,7 +61,7 @@ class Daemon:
                 lambda camera: reporter.tallies[camera].count("evicted"),
             )
             link = Link(config, self._changes)
-            router = stack.enter_context(contextlib.closing(Router(config, link, spool)))
+            router = Router(config, link, spool)
             self._parts = Parts(
                 config.device, self._changes, link, spool, router, reporter, Tasks(self._on_crash)
             )

@@ -1,6 +1,7 @@
 """Finds a server that answers. Each attempt is a new connection, as TCP's own retries back off too far."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -29,11 +30,15 @@ async def connect(address: str, credentials: Credentials, timeout_s: float) -> D
     channel = open_channel(address, credentials)
     stub = new_stub(channel, credentials)
     try:
-        try:
-            # A stream without a Hello is the smallest call.
-            await stub.Infer(iter(()), timeout=timeout_s).read()
-        except grpc.aio.AioRpcError as status:
-            raise error_from_status(address, status) from None
+        # A stream without a Hello is the smallest call.
+        call = stub.Infer(timeout=timeout_s)
+        with contextlib.suppress(grpc.aio.AioRpcError, grpc.aio.InternalError):
+            await call.done_writing()
+        if (code := await call.code()) != grpc.StatusCode.OK:
+            nothing = grpc.aio.Metadata()
+            raise error_from_status(
+                address, grpc.aio.AioRpcError(code, nothing, nothing, await call.details())
+            )
     except BaseException:
         await channel.close()
         raise

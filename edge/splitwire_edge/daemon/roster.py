@@ -60,7 +60,4 @@ class Roster:
         self._running[part].add_done_callback(lambda _: self._parts.changes.notify())
 
     async def _stop(self, parts: list[Camera] | list[ModelKeeper]) -> None:
-        tasks = [self._running.pop(part) for part in parts]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await self._tasks.cancel([self._running.pop(part) for part in parts])

@@ -1,6 +1,5 @@
 """Takes a frame through the top net, and on to the server, the local bottom net or the spool."""
 
-import asyncio
 import enum
 import time
 from collections.abc import Callable
@@ -14,8 +13,8 @@ from splitwire_common.errors import (
     ImageError,
     ServerError,
 )
+from splitwire_common.stage import Stage
 from splitwire_common.tensors import Array, Tensors
-from splitwire_common.threads import LargeStackExecutor
 from splitwire_common.wire import inference_pb2 as pb
 from splitwire_edge.chains import Chain
 from splitwire_edge.daemon import local
@@ -48,12 +47,12 @@ class Job:
     rgb: Callable[[], Array]
     min_score: float | None
     chain: Chain
+    preparing: Stage
 
 
 class Router:
     def __init__(self, config: Config, link: Link, spool: Spool) -> None:
         self._level, self._link, self._spool = config.level, link, spool
-        self._preparing = LargeStackExecutor(2, "splitwire-prepare")
         self._in_top_net: dict[Ticket, float] = {}
 
     @property
@@ -81,9 +80,6 @@ class Router:
         finally:
             self._link.window.release(ticket)
         return outcome if isinstance(outcome, Unanswered) else FrameResult(job.info, outcome, *model.info[:2])
-
-    def close(self) -> None:
-        self._preparing.shutdown(wait=False)
 
     async def _outcome(self, job: Job, model: LoadedModel, ticket: Ticket) -> Detections | Unanswered:
         top = model.top
@@ -120,8 +116,7 @@ class Router:
     async def _run_top(self, job: Job, model: LoadedModel, ticket: Ticket) -> tuple[PreparedFrame, Tensors]:
         self._in_top_net[ticket] = time.monotonic()
         try:
-            preparing = self._preparing.submit(lambda: model.top.prepare(job.rgb(), "rgb", self._level))
-            frame = await asyncio.wrap_future(preparing)
+            frame = await job.preparing.run(lambda: model.top.prepare(job.rgb(), "rgb", self._level))
             return frame, await model.top.run(frame)
         finally:
             del self._in_top_net[ticket]

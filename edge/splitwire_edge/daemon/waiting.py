@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -40,6 +40,7 @@ class Tasks:
     def __init__(self, on_crash: Callable[[BaseException], None]) -> None:
         self._on_crash = on_crash
         self._running: set[asyncio.Task[Any]] = set()
+        self._cancelled: set[asyncio.Task[Any]] = set()
 
     def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(work)
@@ -51,15 +52,23 @@ class Tasks:
         if self._running:
             await asyncio.wait(self._running, timeout=timeout_s)
 
-    async def cancel(self) -> None:
-        for task in self._running:
+    async def cancel(self, tasks: Iterable[asyncio.Task[Any]] | None = None) -> None:
+        """These, or all."""
+        chosen = self._running & set(self._running if tasks is None else tasks)
+        self._cancelled |= chosen
+        for task in chosen:
             task.cancel()
-        await self.wait()
+        await asyncio.gather(*chosen, return_exceptions=True)
 
     def _ended(self, task: asyncio.Task[Any]) -> None:
-        self._running.discard(task)
-        if not task.cancelled() and (error := task.exception()):
+        if task.cancelled():
+            # gRPC raises CancelledError for some failures, and a part must not end unnoticed.
+            if task not in self._cancelled:
+                self._on_crash(RuntimeError(f"nobody has cancelled {task}"))
+        elif error := task.exception():
             self._on_crash(error)
+        self._running.discard(task)
+        self._cancelled.discard(task)
 
 
 class Turn:

@@ -69,12 +69,14 @@ class Window:
         self._admit_waiting()
 
     def _learn(self, ticket: Ticket, delay_s: float) -> None:
-        self._delay_s = _smoothed(self._delay_s, delay_s)
+        # Not smoothed: the lag would make the size swing.
+        self._delay_s = delay_s
         if ticket.is_alone:
-            self._solo_delay_s, self._solo_at = _smoothed(self._solo_delay_s, delay_s), time.monotonic()
+            self._solo_delay_s = 0.7 * (self._solo_delay_s or delay_s) + 0.3 * delay_s
+            self._solo_at = time.monotonic()
         ratio = min(max(self._target_s, _HEADROOM * self._solo_delay_s) / delay_s, 4)
-        # Half of the correction for each window of frames, since its effect shows only that much later.
-        size = self.size * ratio ** (0.5 / self.size)
+        # A part of the correction for each window of frames, since its effect shows only that much later.
+        size = self.size * ratio ** (0.25 / self.size)
         # What has not been used says nothing about the link.
         self.size = max(1.0, min(size, self._limit, max(self.size, self.in_flight + 2)))
 
@@ -106,7 +108,3 @@ class Window:
         if self._replays and self._live_turns >= _LIVE_TURNS_PER_REPLAY:
             return self._replays
         return self._live or self._replays
-
-
-def _smoothed(mean: float, sample: float) -> float:
-    return 0.7 * mean + 0.3 * sample if mean else sample

@@ -4,10 +4,11 @@ import abc
 import contextlib
 import json
 import logging
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from splitwire_common.files import sha256_of
+from splitwire_common.stage import Stage
 from splitwire_edge.chains import Chain
 from splitwire_edge.daemon.config import CameraConfig
 from splitwire_edge.daemon.filters import unknown_classes
@@ -29,6 +30,8 @@ class Camera(abc.ABC):
         self.config, self.keeper, self._parts = config, keeper, parts
         self._tally = parts.reporter.tallies[config.name]
         self._chain = Chain()
+        # One thread keeps the frames in order. It ends with the last reference, which a frame may hold.
+        self._preparing = Stage("prepare")
         self._checked_digest = self._class_problem = ""
 
     @abc.abstractmethod
@@ -50,14 +53,16 @@ class Camera(abc.ABC):
         info = FrameInfo(
             frame_id, self.config.name, number, captured.source, captured.captured_at, captured.clock_s
         )
-        return Job(info, origin, captured.rgb, self.config.min_score, self._chain)
+        return Job(info, origin, captured.rgb, self.config.min_score, self._chain, self._preparing)
 
-    async def _admitted(self, origin: str) -> tuple[LoadedModel, Ticket]:
+    async def _admitted(
+        self, origin: str, is_ready: Callable[[], bool] = lambda: True
+    ) -> tuple[LoadedModel, Ticket]:
         """Waits until a frame can be served, and for this camera's turn."""
         parts = self._parts
 
         def can_serve() -> bool:
-            return parts.router.can_serve(self.keeper.current, origin)
+            return is_ready() and parts.router.can_serve(self.keeper.current, origin)
 
         while True:
             await parts.changes.until(can_serve)

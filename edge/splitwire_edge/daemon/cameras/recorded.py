@@ -83,10 +83,10 @@ class RecordedCamera(Camera):
                     self._tally.read(frame.reason)
                 self._advance(frame.index)
                 continue
-            await parts.changes.until(self._may_go_on)
+            model, ticket = await self._admitted(self._origin, self._may_go_on)
             if self._has_to_go_back or self._backlog(refused=True):
+                parts.link.window.release(ticket)
                 return False
-            model, ticket = await self._admitted(self._origin)
             if frame.index not in self._given_back:
                 self._tally.read()
             self._under_way.add(frame.index)

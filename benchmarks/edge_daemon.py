@@ -1,0 +1,200 @@
+"""The daemon on a slow link, through an outage, and over many frames. See docs/benchmarks.md.
+
+It makes a network namespace for the server and shapes the way there with tc, so it needs root.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+
+import splitwire
+from tests.assets import asset
+from tests.cameras import RtspCamera
+from tests.daemons import DaemonProcess, captured_at
+
+CLOUD = "198.18.0.2"
+FPS, SHAPED_S, OUTAGE_S, OUTAGES = 10, 60, 10, 3
+WARM_UP_FRAMES = 2000
+
+
+def run(command):
+    subprocess.run(command.split(), check=True)
+
+
+class Network:
+    """The device and the cloud are namespaces of their own, with a third between them that shapes and drops.
+
+    On the device's own interface, TCP would hear of each drop at once, which no real link tells it.
+    """
+
+    def __init__(self, names=None):
+        self.names = names or [f"splitwire-{os.getpid()}-{role}" for role in ("device", "router", "cloud")]
+        self.device, self.router, self.cloud = self.names
+
+    def __enter__(self):
+        for name in self.names:
+            run(f"ip netns add {name}")
+            run(f"ip -n {name} link set lo up")
+        run(f"ip -n {self.router} link add bridge type bridge")
+        run(f"ip -n {self.router} link set bridge up")
+        for name, port, address in (
+            (self.device, "to-device", "198.18.0.1"),
+            (self.cloud, "to-cloud", CLOUD),
+        ):
+            run(f"ip -n {name} link add wire gso_max_segs 1 type veth peer name {port} netns {self.router}")
+            run(f"ip -n {self.router} link set {port} master bridge up")
+            run(f"ip -n {name} address add {address}/30 dev wire")
+            run(f"ip -n {name} link set wire up")
+        return self
+
+    def __exit__(self, *exception):
+        for name in self.names:
+            run(f"ip netns delete {name}")
+
+    def shape(self, bits_per_s):
+        # Two seconds of buffer, as on LTE.
+        run(
+            f"tc -n {self.router} qdisc replace dev to-cloud root tbf rate {bits_per_s:.0f} burst 3k latency 2s"
+        )
+
+    def drop_everything(self, is_dropping):
+        run(f"ip -n {self.router} link set to-cloud {'nomaster' if is_dropping else 'master bridge'}")
+
+
+class Results(threading.Thread):
+    """Notes when each record appears in the daemon's file."""
+
+    def __init__(self, path):
+        super().__init__(daemon=True)
+        self._path, self.seen = path, []
+        self.start()
+
+    def run(self):
+        while not self._path.exists():
+            time.sleep(0.01)
+        with self._path.open() as file:
+            line = ""
+            while True:
+                line += file.readline()
+                if not line.endswith("\n"):
+                    time.sleep(0.005)
+                    continue
+                record, line = json.loads(line), ""
+                self.seen.append((time.time(), record))
+
+    def during(self, seconds):
+        first = len(self.seen)
+        time.sleep(seconds)
+        return self.seen[first:]
+
+
+@contextlib.contextmanager
+def serving(bundle, network):
+    command = (
+        f"ip netns exec {network.cloud} {sys.executable} -m splitwire serve {bundle} --listen {CLOUD}:50051"
+    )
+    options = "--insecure --runtime onnxruntime --threads 1"
+    with subprocess.Popen(
+        f"{command} {options}".split(), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as process:
+        try:
+            yield process.stdout.readline().decode().strip()
+        finally:
+            process.terminate()
+
+
+def bad_link(daemon, network):
+    results = Results(daemon.folder / "detections.jsonl")
+    daemon.wait_for_frames(20, timeout_s=120)
+    offered = 8 * FPS * statistics.mean(record["wire_bytes"] for _, record in results.during(20))
+    network.shape(rate := offered / 4)
+    shaped = results.during(SHAPED_S)
+    ages_s = [seen_at - captured_at(record) for seen_at, record in shaped]
+    used = 8 * sum(record["wire_bytes"] for _, record in shaped) / SHAPED_S / rate
+    print(
+        f"offered {offered / 1e3:.0f} kbit/s, link {rate / 1e3:.0f} kbit/s, {len(shaped) / SHAPED_S:.1f} results/s"
+    )
+    print(
+        f"  age: median {np.median(ages_s):.2f} s, 95th percentile {np.percentile(ages_s, 95):.2f} s (under 1)"
+    )
+    print(f"  answered frames fill {used:.0%} of the link (at least 70%)")
+    gaps_s = []
+    for _ in range(OUTAGES):
+        network.drop_everything(True)
+        time.sleep(OUTAGE_S)
+        network.drop_everything(False)
+        back_at = time.time()
+        gaps_s.append(min(at for at, record in results.during(15) if captured_at(record) > back_at) - back_at)
+    print(f"  live results resume {', '.join(f'{gap:.1f}' for gap in gaps_s)} s after an outage (within 5)")
+
+
+def memory(daemon, frames):
+    def megabytes_after(count):
+        daemon.wait_for(
+            lambda: time.sleep(0.5) or daemon.metric("frames_total", outcome="answered") >= count, 7200
+        )
+        samples = [time.sleep(0.2) or daemon.metric("process_resident_memory_bytes") for _ in range(15)]
+        return statistics.median(samples) / 1e6
+
+    warm, late = megabytes_after(WARM_UP_FRAMES), megabytes_after(WARM_UP_FRAMES + frames)
+    peak = (
+        int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{daemon.process.pid}/status").read_text())[1])
+        * 1024
+        / 1e6
+    )
+    print(f"  memory: {warm:.0f} MB after {WARM_UP_FRAMES:,} frames, at most {peak:.0f} MB (under 300)")
+    print(f"  growth over {frames:,} more: {late / warm - 1:+.1%} (under 5%)")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--bundle", type=Path, help="by default Yolo-Fastest-xl with the codec int8")
+    parser.add_argument("--only", choices=("link", "memory"))
+    parser.add_argument("--frames", type=int, default=20_000)
+    parser.add_argument("--inside", nargs=3, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    network = Network(args.inside)
+    if not args.inside:
+        # Again in the device's namespace, where the camera and the daemon share a loopback.
+        with network:
+            inside = [
+                sys.executable,
+                "-m",
+                "benchmarks.edge_daemon",
+                *sys.argv[1:],
+                "--inside",
+                *network.names,
+            ]
+            return subprocess.run(["ip", "netns", "exec", network.device, *inside], check=False).returncode
+    video = asset("data/video/vtest.avi")
+    with tempfile.TemporaryDirectory() as temporary:
+        folder, model = Path(temporary), asset("models/darknet/yolo-fastest-1.1/yolo-fastest-1.1-xl.cfg")
+        with serving(args.bundle or splitwire.split(model, folder / "fastest.splitwire"), network) as address:
+            if args.only != "link":
+                with (
+                    RtspCamera(video, fps=60, key_interval=25) as camera,
+                    DaemonProcess(folder / "memory", address, {"yard": camera.url}, events=True) as daemon,
+                ):
+                    memory(daemon, args.frames)
+            if args.only != "memory":
+                with (
+                    RtspCamera(video, fps=FPS, key_interval=FPS) as camera,
+                    DaemonProcess(folder / "link", address, {"yard": camera.url}) as daemon,
+                ):
+                    bad_link(daemon, network)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,19 @@
+import pytest
+
+from tests.cameras import RtspCamera
+from tests.graphs import scene
+from tests.servers import ServerProcess
+
+
+@pytest.fixture
+def red_camera():
+    """A red square in cell 5 of 160x160 pixels."""
+    with RtspCamera(scene(red=5, cell=40)) as camera:
+        yield camera
+
+
+@pytest.fixture
+def cloud(squares, tmp_path):
+    """A server that a test may kill."""
+    with ServerProcess(squares, "--runtime", "onnxruntime", log=tmp_path / "server.log") as process:
+        yield process

@@ -1,0 +1,232 @@
+"""Servers that die, daemons that are killed, and models that change."""
+
+import collections
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+import splitwire
+from splitwire_common.bundle import Bundle
+from tests.assets import asset
+from tests.cameras import RtspCamera
+from tests.daemons import DaemonProcess, captured_at, numbered_pictures
+from tests.fitted_support import fitted_square_finder
+from tests.graphs import cell_box, scene, square_finder
+from tests.servers import Relay, ServerProcess, free_address, server
+
+
+def fill_the_cache(daemon):
+    daemon.start().wait_for(lambda: (daemon.folder / "state/models/running.json").exists())
+    daemon.kill()
+
+
+@pytest.mark.slow
+def test_each_frame_of_a_real_video_has_one_result_though_the_server_is_killed_again_and_again(tmp_path):
+    model = asset("models/darknet/yolo-fastest-1.1/yolo-fastest-1.1-xl.cfg")
+    bundle = splitwire.split(model, tmp_path / "fastest.splitwire")
+    with (
+        ServerProcess(bundle, "--threads", 1, log=tmp_path / "server.log") as cloud,
+        DaemonProcess(tmp_path, cloud.address, {"yard": asset("data/video/vtest.avi")}) as daemon,
+    ):
+        for count in (40, 150, 300, 450, 600):
+            daemon.wait_for(lambda count=count: len(daemon.records()) >= count)
+            cloud.kill()
+            cloud.start()
+        assert daemon.wait() == 0
+    records = daemon.records()
+    assert sorted(record["frame"] for record in records) == list(range(795))
+    assert all("person" in record["labels"] for record in records)
+    assert sum("replayed" in record for record in records) > 50
+    assert daemon.spooled_ids() == []
+
+
+def test_numbered_frames_end_once_across_three_restarts_and_no_thread_is_left(tmp_path):
+    numbered_pictures(tmp_path / "in", 100)
+    bundle, threads = fitted_square_finder(tmp_path), []
+    with (
+        ServerProcess(bundle, "--runtime", "onnxruntime", log=tmp_path / "server.log") as cloud,
+        Relay(cloud.address, bits_up_per_s=20_000) as relay,
+        DaemonProcess(tmp_path, relay.address, {"yard": "in"}) as daemon,
+    ):
+        for count in (10, 35, 60):
+            daemon.wait_for(lambda count=count: len(daemon.records()) >= count)
+            # Frozen first, so that it dies with frames in hand.
+            cloud.process.send_signal(signal.SIGSTOP)
+            threads.append(len(list(Path(f"/proc/{daemon.process.pid}/task").iterdir())))
+            time.sleep(0.3)
+            cloud.kill()
+            cloud.start()
+        assert daemon.wait() == 0
+    found = sorted((record["frame"], record["boxes"]) for record in daemon.records())
+    assert found == [(number, [cell_box(number)]) for number in range(100)]
+    assert threads[2] <= threads[1] + 2
+
+
+def test_no_spooled_frame_is_lost_when_the_daemon_is_killed_and_repeats_keep_their_ids(
+    cloud, red_camera, tmp_path
+):
+    with (
+        Relay(cloud.address, bits_up_per_s=60_000) as relay,
+        DaemonProcess(tmp_path, relay.address, {"yard": {"source": red_camera.url, "max_fps": 20}}) as daemon,
+    ):
+        daemon.wait_for_frames()
+        cloud.kill()
+        daemon.wait_for(lambda: daemon.metric("spool_frames") >= 60)
+        daemon.kill()
+        spooled, killed_at = daemon.spooled_ids(), time.time()
+        cloud.start()
+        daemon.configure({"yard": {"source": red_camera.url, "max_fps": 2}})
+        daemon.start().wait_for(lambda: sum("replayed" in record for record in daemon.records()) >= 10)
+        daemon.kill()
+        assert len(daemon.spooled_ids()) > 0
+        daemon.start().wait_for(lambda: daemon.metric("link_up") and not daemon.metric("spool_frames"))
+        assert daemon.terminate() == 0
+    by_id, ids_by_frame = collections.defaultdict(list), collections.defaultdict(set)
+    for record in daemon.records():
+        by_id[record["id"]].append(record)
+        ids_by_frame[record["frame"]].add(record["id"])
+    assert len(spooled) >= 60
+    for frame_id in spooled:
+        ((boxes, moment),) = {(str(record["boxes"]), captured_at(record)) for record in by_id[frame_id]}
+        assert (boxes, moment < killed_at) == (str([list(map(float, cell_box(5, 40)))]), True)
+    assert {len(ids) for ids in ids_by_frame.values()} == {1}
+
+
+def test_a_file_goes_on_where_a_killed_daemon_stopped(squares_server, tmp_path):
+    numbered_pictures(tmp_path / "in", 200)
+    with (
+        Relay(squares_server, bits_up_per_s=80_000) as relay,
+        DaemonProcess(tmp_path, relay.address, {"yard": "in"}) as daemon,
+    ):
+        daemon.wait_for(lambda: len(daemon.records()) >= 120)
+        daemon.kill()
+        assert len(daemon.records()) < 200
+        assert daemon.start().wait() == 0
+    assert "going on at frame" in daemon.log
+    records = daemon.records()
+    assert {record["frame"] for record in records} == set(range(200))
+    assert len({record["id"] for record in records}) == 200
+    assert len(records) < 320
+
+
+def test_without_a_cache_it_waits_and_with_one_it_starts_while_the_cloud_is_down(
+    squares, red_camera, tmp_path
+):
+    address = free_address()
+    with DaemonProcess(tmp_path, address, {"yard": red_camera.url}) as daemon:
+        daemon.wait_for(lambda: daemon.metric("frames_total", outcome="dropped") >= 5)
+        assert "not in the cache" in daemon.get("health")
+        with server(squares, listen=address):
+            daemon.wait_for_frames()
+            assert daemon.terminate() == 0
+        answered = len(daemon.records())
+        daemon.start().wait_for(lambda: daemon.metric("spool_frames") >= 20)
+        assert len(daemon.records()) == answered, "an outage must not look like an empty scene"
+        with server(squares, listen=address):
+            daemon.wait_for(lambda: daemon.metric("spool_frames") == 0)
+            assert daemon.terminate() == 0
+    read, outcomes = daemon.ledger("yard")
+    assert read == sum(outcomes.values())
+    assert outcomes["answered"] == len(daemon.records()) - answered
+    assert sum("replayed" in record for record in daemon.records()) >= 20
+
+
+def test_sigterm_spools_the_frames_that_a_frozen_server_holds(cloud, red_camera, tmp_path):
+    with DaemonProcess(tmp_path, cloud.address, {"yard": red_camera.url}) as daemon:
+        daemon.wait_for_frames(5)
+        cloud.process.send_signal(signal.SIGSTOP)
+        time.sleep(0.5)
+        assert daemon.terminate() == 0
+    read, outcomes = daemon.ledger("yard")
+    assert read - sum(outcomes.values()) == len(daemon.spooled_ids()) > 0
+
+
+def test_a_full_spool_evicts_the_oldest_and_counts_them(cloud, tmp_path):
+    with RtspCamera(scene(red=5, cell=40), fps=100) as camera:
+        # A long name fills the spool sooner.
+        name = "y" * 3000
+        with DaemonProcess(tmp_path, cloud.address, {name: camera.url}, spool_mb=1) as daemon:
+            daemon.wait_for_frames()
+            cloud.kill()
+            daemon.wait_for(lambda: daemon.metric("spool_frames"))
+            oldest = daemon.spooled_ids()[0]
+            daemon.wait_for(lambda: daemon.metric("spool_evicted_frames_total") >= 20)
+            assert daemon.terminate() == 0
+    read, outcomes = daemon.ledger(name)
+    assert oldest not in daemon.spooled_ids()
+    assert read == sum(outcomes.values()) + len(daemon.spooled_ids())
+    assert outcomes["evicted"] >= 20
+    assert (tmp_path / "state/spool.sqlite").stat().st_size <= 1_000_000
+
+
+def test_a_file_waits_for_room_and_drops_nothing(cloud, tmp_path):
+    numbered_pictures(tmp_path / "in", 300)
+    daemon = DaemonProcess(tmp_path, cloud.address, {"none": "rtsp://" + free_address()}, spool_mb=1)
+    fill_the_cache(daemon)
+    cloud.kill()
+    daemon.configure({"y" * 3000: "in"})
+    with daemon:
+        daemon.wait_for(lambda: daemon.metric("spool_bytes") >= 500_000)
+        time.sleep(0.5)
+        assert daemon.metric("spool_frames") < 200
+        cloud.start()
+        assert daemon.wait() == 0
+    assert [(r["frame"], r["boxes"]) for r in daemon.records()] == [(n, [cell_box(n)]) for n in range(300)]
+
+
+def test_the_bottom_net_runs_on_the_device_while_the_server_is_away(red_camera, tmp_path):
+    address, bundle = free_address(), fitted_square_finder(tmp_path)
+    with DaemonProcess(tmp_path, address, {"yard": red_camera.url}, outage="local") as daemon:
+        for _ in range(2):
+            with server(bundle, listen=address):
+                daemon.wait_for(lambda: daemon.metric("link_up"))
+                assert daemon.wait_for_frames(3)[-1]["route"] == "fitted"
+            record = daemon.wait_for_frames(3)[-1]
+            assert (record["route"], record["wire_bytes"], record["boxes"]) == ("local", 0, [cell_box(5, 40)])
+        daemon.kill()
+        assert daemon.start().wait_for_frames()[0]["route"] == "local"
+    assert daemon.spooled_ids() == []
+
+
+def test_it_takes_new_versions_keeps_what_the_server_refuses_and_forgets_old_files(red_camera, tmp_path):
+    address, versions = free_address(), []
+    for gain in (40, 41, 42):
+        (tmp_path / str(gain)).mkdir()
+        versions.append(square_finder(tmp_path / str(gain), gain=gain, loudness=gain))
+    files, digests, sizes = tmp_path / "state/models/files", [], []
+
+    def serve_until_running(version):
+        with Bundle(version) as bundle, server(version, listen=address):
+            daemon.wait_for(lambda: daemon.metric("model_ready", digest=bundle.digest) > 0)
+            assert daemon.wait_for_frames(3)[-1]["digest"] == bundle.digest
+            digests.append(bundle.digest)
+            sizes.append(len(list(files.iterdir())))
+
+    with DaemonProcess(tmp_path, address, {"yard": red_camera.url}, model_check_s=1) as daemon:
+        serve_until_running(versions[0])
+        daemon.wait_for(lambda: daemon.metric("spool_frames") >= 10)
+        waiting = daemon.spooled_ids()[:10]
+        serve_until_running(versions[1])
+        serve_until_running(versions[2])
+        assert not (files / digests[0]).exists()
+        with server(versions[0], listen=address):
+            daemon.wait_for(lambda: set(waiting) <= {record["id"] for record in daemon.records()})
+    assert sizes[0] < sizes[1] == sizes[2]
+    assert "need a model version that the server lacks" in daemon.log
+    assert {record["digest"] for record in daemon.records() if record["id"] in waiting} == {digests[0]}
+
+
+def test_a_files_spooled_frames_are_read_again_if_the_server_returns_with_another_version(cloud, tmp_path):
+    numbered_pictures(tmp_path / "in", 50)
+    daemon = DaemonProcess(tmp_path, cloud.address, {"none": "rtsp://" + free_address()})
+    fill_the_cache(daemon)
+    cloud.kill()
+    daemon.configure({"yard": "in"})
+    with daemon:
+        daemon.wait_for(lambda: daemon.metric("spool_frames") == 50)
+        with server(square_finder(tmp_path, gain=41), listen=cloud.address):
+            assert daemon.wait() == 0
+    assert [(r["frame"], r["boxes"]) for r in daemon.records()] == [(n, [cell_box(n)]) for n in range(50)]
+    assert daemon.spooled_ids() == []

@@ -1,0 +1,113 @@
+"""The spool's file: its bound, full disks, damage and versions."""
+
+import contextlib
+import shutil
+import sqlite3
+import subprocess
+
+import pytest
+
+from splitwire_common.preprocess import Placement
+from splitwire_edge.daemon.database import StateError
+from splitwire_edge.daemon.results import FrameInfo
+from splitwire_edge.daemon.spool_file import LIVE, ModelInfo, Place, SpooledFrame, SpoolFile
+
+MODEL = ModelInfo("m", "d" * 64, ("red", "bl\N{LATIN SMALL LETTER U WITH DIAERESIS}e"))
+
+
+def frame(number, origin=LIVE, size=20_000):
+    info = FrameInfo(f"id{number}", f"camera{number}", number, "a\udcffb.mp4", 1e9 + number, number / 10)
+    return SpooledFrame(
+        info, origin, MODEL, "int8", 0, Placement(8, 6, 0, 1, 4, 3), {"top": 1.5}, bytes(size)
+    )
+
+
+def numbers(spool):
+    return [taken.info.frame for taken in iter(lambda: spool.take(MODEL.digest), None)]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "spool.sqlite"
+
+
+def test_frames_and_places_come_back_whole_and_a_repeat_is_kept_once(path):
+    spool = SpoolFile(path, 1_000_000)
+    spool.add([frame(0), frame(1), frame(0)], evicting=True)
+    spool.settle([], {"yard": Place("file", 7)})
+    again = SpoolFile(path, 1_000_000)
+    assert spool.counts.total() == again.counts.total() == 2
+    assert [again.take(MODEL.digest) for _ in range(3)] == [frame(0), frame(1), None]
+    assert again.place("yard") == ("file", 7)
+
+
+def test_eviction_spares_the_frames_of_files_and_those_being_replayed(path):
+    spool = SpoolFile(path, 1_000_000)
+    spool.add([frame(0), frame(1, "file")], evicting=True)
+    assert spool.take(MODEL.digest) == frame(0)
+    evicted = [camera for n in range(2, 100) for camera in spool.add([frame(n)], evicting=True)]
+    assert evicted == [f"camera{n}" for n in range(2, 2 + len(evicted))]
+    assert spool.counts.total() == 100 - len(evicted) > 40
+    assert numbers(spool) == [1, *range(2 + len(evicted), 100)]
+    assert path.stat().st_size <= 1_000_000
+
+
+def test_a_frame_that_can_never_fit_costs_no_other(path):
+    spool = SpoolFile(path, 1_000_000)
+    spool.add([frame(0), frame(1)], evicting=True)
+    with pytest.raises(sqlite3.OperationalError):
+        spool.add([frame(2, size=2_000_000)], evicting=True)
+    assert numbers(spool) == [0, 1]
+
+
+def test_a_lower_bound_shrinks_the_file(path):
+    SpoolFile(path, 5_000_000).add([frame(n) for n in range(200)], evicting=True)
+    spool = SpoolFile(path, 1_000_000)
+    evicted = spool.shrink()
+    assert numbers(spool) == list(range(len(evicted), 200))
+    assert 600_000 < path.stat().st_size <= 1_000_000
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=2m", "none", tmp_path], capture_output=True
+    ).returncode:
+        pytest.skip("this user may not mount a small file system")
+    yield tmp_path
+    subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+def test_on_a_full_disk_new_frames_take_the_room_of_the_oldest(small_disk):
+    spool = SpoolFile(small_disk / "spool.sqlite", 100_000_000)
+    spool.add([frame(n) for n in range(20)], evicting=True)
+    with contextlib.suppress(OSError):
+        (small_disk / "other").write_bytes(bytes(3_000_000))
+    assert shutil.disk_usage(small_disk).free == 0
+    evicted = [camera for n in range(20, 100) for camera in spool.add([frame(n)], evicting=True)]
+    assert 80 <= len(evicted) <= 83
+    reopened = SpoolFile(small_disk / "spool.sqlite", 100_000_000)
+    assert numbers(reopened) == list(range(len(evicted), 100))
+    reopened.settle(list(reopened.taken), {})
+    assert SpoolFile(small_disk / "spool.sqlite", 100_000_000).counts.total() == 0
+
+
+def test_giving_a_files_frames_back_rewinds_its_camera(path):
+    spool = SpoolFile(path, 1_000_000)
+    spool.add([frame(1), frame(4, "file"), frame(6, "file")], evicting=False)
+    spool.settle([], {"yard": Place("file", 9)})
+    assert spool.give_back("yard", "file") == {4, 6}
+    assert (spool.place("yard"), numbers(spool)) == (("file", 4), [1])
+
+
+def test_a_damaged_file_is_kept_aside_and_a_newer_one_is_left_alone(path, caplog):
+    path.write_bytes(b"not a database" * 1000)
+    spool = SpoolFile(path, 1_000_000)
+    assert path.with_suffix(".damaged").read_bytes() == b"not a database" * 1000
+    assert "is damaged" in caplog.text
+    spool.add([frame(0)], evicting=True)
+    spool.database.connection.execute("PRAGMA user_version = 2")
+    content = path.read_bytes()
+    with pytest.raises(StateError, match=r"format version 2.*Upgrade"):
+        SpoolFile(path, 1_000_000)
+    assert path.read_bytes() == content
