@@ -37,6 +37,7 @@ benchmark: $(VENV)/.dev-installed
 	$(BIN)/python benchmarks/split_overhead.py
 	$(BIN)/python -m benchmarks.large_model
 	$(BIN)/python -m benchmarks.fitted_codec
+	$(BIN)/python -m benchmarks.edge_daemon
 
 $(BIN)/python:
 	$(PYTHON) scripts/make_venv.py $(VENV)

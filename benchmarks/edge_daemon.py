@@ -64,9 +64,8 @@ class Network:
 
     def shape(self, bits_per_s):
         # Two seconds of buffer, as on LTE.
-        run(
-            f"tc -n {self.router} qdisc replace dev to-cloud root tbf rate {bits_per_s:.0f} burst 3k latency 2s"
-        )
+        tbf = f"tbf rate {bits_per_s:.0f} burst 3k latency 2s"
+        run(f"tc -n {self.router} qdisc replace dev to-cloud root {tbf}")
 
     def drop_everything(self, is_dropping):
         run(f"ip -n {self.router} link set to-cloud {'nomaster' if is_dropping else 'master bridge'}")
@@ -121,13 +120,10 @@ def bad_link(daemon, network):
     network.shape(rate := offered / 4)
     shaped = results.during(SHAPED_S)
     ages_s = [seen_at - captured_at(record) for seen_at, record in shaped]
+    median_s, high_s = np.percentile(ages_s, [50, 95])
     used = 8 * sum(record["wire_bytes"] for _, record in shaped) / SHAPED_S / rate
-    print(
-        f"offered {offered / 1e3:.0f} kbit/s, link {rate / 1e3:.0f} kbit/s, {len(shaped) / SHAPED_S:.1f} results/s"
-    )
-    print(
-        f"  age: median {np.median(ages_s):.2f} s, 95th percentile {np.percentile(ages_s, 95):.2f} s (under 1)"
-    )
+    print(f"offered {offered / 1e3:.0f} kbit/s, link {rate / 1e3:.0f} kbit/s")
+    print(f"  age: median {median_s:.2f} s, 95th percentile {high_s:.2f} s (under 1)")
     print(f"  answered frames fill {used:.0%} of the link (at least 70%)")
     gaps_s = []
     for _ in range(OUTAGES):

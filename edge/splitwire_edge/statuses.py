@@ -9,6 +9,7 @@ from splitwire_common import errors
 _Code = grpc.StatusCode
 # Behind a proxy, a server that dies can show as any of these.
 _TRANSIENT = (_Code.UNAVAILABLE, _Code.CANCELLED, _Code.INTERNAL, _Code.DEADLINE_EXCEEDED)
+_HANGS_UP = "(?i)failed to connect.*(socket closed|connection reset|broken pipe|end of tcp)"
 _TLS_PROBLEMS = {
     "expired|not yet valid": "a certificate is out of date, or this device's clock is wrong",
     "CERTIFICATE_VERIFY_FAILED": "its certificate is not trusted. Give the CA that signed it.",
@@ -23,6 +24,11 @@ def error_from_status(address: str, error: grpc.aio.AioRpcError) -> errors.Split
     code, details = error.code(), error.details() or ""
     if code == _Code.UNAVAILABLE and (tls := _tls_problem(details)):
         return errors.ServerUnavailableError(f"cannot set up TLS with the server at {address}: {tls}")
+    if code == _Code.UNAVAILABLE and re.search(_HANGS_UP, details):
+        return errors.ServerUnavailableError(
+            f"cannot reach the server at {address} (it hangs up at once). "
+            "It may want TLS or a client certificate, or be a proxy with no server behind it."
+        )
     if code in _TRANSIENT:
         return unreachable(address, _cause(details))
     if code == _Code.NOT_FOUND:

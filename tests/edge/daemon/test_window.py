@@ -95,9 +95,10 @@ def test_waits_stay_under_two_seconds_for_a_minute_and_grow_in_a_long_outage(sim
         start, waits = time.monotonic(), []
         for wait_s in backoff_waits_s(60):
             if time.monotonic() - start > 7200:
-                return waits
+                break
             waits.append((time.monotonic() - start, wait_s))
             await asyncio.sleep(wait_s)
+        return waits
 
     waits = simulate(outage())
     assert max(wait_s for at_s, wait_s in waits if at_s < 60) <= 2
