@@ -11,13 +11,13 @@ from splitwire_common.codecs import Codec
 from splitwire_common.errors import FrameError, ModelError, RuntimeUnavailableError
 from splitwire_common.files import FileStore
 from splitwire_common.manifest import Manifest, Route, WholeModel
+from splitwire_common.memory import release_freed_memory
 from splitwire_common.net import MXNET, ONNX, Net
 from splitwire_common.runtimes.base import Runtime, RuntimeOptions
 from splitwire_common.runtimes.onnx_runtime import OnnxRuntime
 from splitwire_common.spec import InputSpec
 from splitwire_common.tensors import Array, Tensors, check_finite
 from splitwire_splitter.comparison import OTHER_KERNELS, SAME_KERNELS, difference
-from splitwire_splitter.memory import release_freed_memory
 from splitwire_splitter.whole import open_mxnet_original, open_plain_onnx, whole_input
 
 logger = logging.getLogger(__name__)

@@ -11,6 +11,7 @@ from splitwire_cloud.mxnet_symbol import DTYPE, DTYPE_CODES, SHAPE, VARIABLE, pa
 from splitwire_common.errors import ModelError, RuntimeUnavailableError
 from splitwire_common.files import FileStore, MemoryStore
 from splitwire_common.manifest import WholeModel
+from splitwire_common.memory import release_freed_memory
 from splitwire_common.net import StoredGraph
 from splitwire_common.runtimes.base import RuntimeOptions
 from splitwire_common.runtimes.onnx_graph import weight_files
@@ -20,7 +21,6 @@ from splitwire_common.tensors import Array, Tensors
 from splitwire_splitter.graph.pixel_input import scale_pixels
 from splitwire_splitter.graph.selection import selected_outputs
 from splitwire_splitter.importers.imported import MxnetOriginal
-from splitwire_splitter.memory import release_freed_memory
 from splitwire_splitter.onnx_export import store_onnx
 from splitwire_splitter.prepare import PreparedModel
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from splitwire_common.codecs import resolve_level
 from splitwire_common.errors import BundleError, ServerUnavailableError, SplitwireError
+from splitwire_common.memory import release_freed_memory
 from splitwire_common.progress import no_progress
 from splitwire_common.runtimes.base import RuntimeOptions
 from splitwire_edge.daemon.config import Config
@@ -53,6 +54,7 @@ class LoadedModel:
             await self.top.open(store.files, config.runtime, options, settings)
             if self.local:
                 await self.local.open(store.files, options)
+            await asyncio.to_thread(release_freed_memory)
         except BaseException:
             self.retire()
             raise

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from splitwire_common.errors import CutError, UsageError
 from splitwire_common.files import MemoryStore
 from splitwire_common.fit import MAX_STEP_INDEX, Findings, Level
+from splitwire_common.memory import release_freed_memory
 from splitwire_common.progress import Progress
 from splitwire_common.spec import ModelSpec
 from splitwire_splitter.calibration import ladder
@@ -22,7 +23,6 @@ from splitwire_splitter.calibration.objects import require_objects
 from splitwire_splitter.calibration.result import Calibration
 from splitwire_splitter.calibration.views import HELD_OUT_EVERY, CalibrationFrames, read_calibration_frames
 from splitwire_splitter.graph.cuts import Cut, prefer_buildable
-from splitwire_splitter.memory import release_freed_memory
 from splitwire_splitter.parity import run_whole
 from splitwire_splitter.prepare import PreparedModel
 from splitwire_splitter.whole import store_whole

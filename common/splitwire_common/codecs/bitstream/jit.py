@@ -39,7 +39,8 @@ class _ForgivingCache(FunctionCache):
     def load_overload(self, signature: Any, context: Any) -> Any:
         base: Any = super()
         try:
-            compiled = base.load_overload(signature, context)
+            # The public method first loads all of numba's compiler and SciPy's BLAS, which take 40 MB.
+            compiled = getattr(base, "_load_overload", base.load_overload)(signature, context)
         # Unpickling a damaged file can raise anything.
         except Exception as error:
             logger.warning("the compiled codec in %s is damaged (%r)", self.cache_path, error)

@@ -1,4 +1,4 @@
-"""Keeps the checks of a large model, which load its weights one after the other, from adding up."""
+"""Keeps nets that are loaded one after the other from adding up."""
 
 import ctypes
 import sys
