@@ -59,6 +59,9 @@ class InferenceService:
         first = await anext(requests, None)
         if first is None:
             return
+        if first.HasField("health"):
+            HealthLog().record(first.health)
+            return
         if not first.HasField("hello"):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a stream must start with Hello")
         model = await self._model_with(first.hello.digest, first.hello.model_name, context)

@@ -38,6 +38,7 @@ class Daemon:
         self._config, self._path = config, path
         self._changes, self._started_at = Changes(), time.monotonic()
         self._is_stopping = self._is_reload_due = False
+        self._config_problem = ""
         self._crash: BaseException | None = None
 
     def stop(self) -> None:
@@ -85,6 +86,7 @@ class Daemon:
             cameras=tuple(camera.status() for camera in self._roster.cameras.values()),
             sinks=parts.reporter.sinks.status(),
             models=tuple(keeper.status() for keeper in self._roster.keepers.values()),
+            config_problem=self._config_problem,
         )
 
     async def _serve(self) -> bool:
@@ -125,7 +127,9 @@ class Daemon:
             config = await asyncio.to_thread(load_config, self._path)
         except ConfigError as error:
             logger.error("%s\nThe daemon goes on as it was.", error)
+            self._config_problem = f"the next start would fail on {error}"
             return
+        self._config_problem = ""
         changed = {key for key, value in config if value != getattr(self._config, key)}
         if needing_restart := sorted(changed - _RELOADED_KEYS):
             logger.warning("a change of %s takes effect at the next start", ", ".join(needing_restart))
@@ -158,9 +162,4 @@ class Daemon:
             )
         if status.spool.frames:
             logger.info("%d frames stay in the spool for the next start", status.spool.frames)
-        for sink in status.sinks:
-            if sink.waiting:
-                logger.warning(
-                    "sink %s: %d records stay in its outbox for the next start", sink.name, sink.waiting
-                )
         return not any(camera.outcomes["failed"] for camera in status.cameras)

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import shutil
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -84,9 +85,20 @@ class Database:
                     break
             evicted += some
         if self._pragma("page_count") * _PAGE_BYTES > self.max_bytes:
-            self.connection.executescript("PRAGMA incremental_vacuum")
+            self.release_unused_room()
         self._limit_size()
         return evicted
+
+    def leave_free(self, share: float, most_bytes: int) -> None:
+        """Stops the file from growing into this last part of its disk, as the disk is now."""
+        with contextlib.suppress(OSError):
+            disk = shutil.disk_usage(self.path.parent)
+            spare_bytes = max(0, disk.free - min(int(share * disk.total), most_bytes))
+            self._limit_size(self._pragma("page_count") * _PAGE_BYTES + spare_bytes)
+
+    def release_unused_room(self) -> None:
+        if self._pragma("freelist_count"):
+            self.connection.executescript("PRAGMA incremental_vacuum")
 
     def start_anew(self, damage: Exception) -> None:
         """Keeps the damaged file, in place of any earlier one."""
@@ -107,6 +119,8 @@ class Database:
     def _open(self) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.connection = sqlite3.connect(self.path, isolation_level=None, check_same_thread=False)
+        # A flipped bit in a text would otherwise fail every query that comes by its row.
+        self.connection.text_factory = lambda raw: raw.decode(errors="replace")
         if (found := self._pragma("user_version")) > self._version:
             self.close()
             raise StateError(
@@ -127,8 +141,9 @@ class Database:
         with contextlib.suppress(OSError), self._journal.open("ab") as journal:
             journal.write(bytes(max(0, _JOURNAL_BYTES - journal.tell())))
 
-    def _limit_size(self) -> None:
-        self._pragma(f"max_page_count = {self.max_bytes // _PAGE_BYTES}")
+    def _limit_size(self, at_most_bytes: int | None = None) -> None:
+        size_bytes = min(self.max_bytes, at_most_bytes or self.max_bytes)
+        self._pragma(f"max_page_count = {size_bytes // _PAGE_BYTES}")
 
     def _pragma(self, text: str) -> int:
         return int(self.connection.execute(f"PRAGMA {text}").fetchone()[0])

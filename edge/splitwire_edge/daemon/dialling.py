@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import grpc
 
 from splitwire_common.errors import SplitwireError
+from splitwire_common.wire import inference_pb2 as pb
 from splitwire_common.wire import inference_pb2_grpc as rpc
 from splitwire_edge.channels import Credentials, new_stub, open_channel
 from splitwire_edge.statuses import error_from_status
@@ -25,20 +26,26 @@ class Dialled:
     stub: rpc.SplitInferenceStub
 
 
+async def short_call(
+    stub: rpc.SplitInferenceStub, address: str, timeout_s: float, request: pb.InferRequest | None = None
+) -> None:
+    """A stream without a Hello, which needs no model. Raises a SplitwireError if it fails."""
+    call = stub.Infer(timeout=timeout_s)
+    with contextlib.suppress(grpc.aio.AioRpcError, grpc.aio.InternalError, asyncio.InvalidStateError):
+        if request:
+            await call.write(request)
+        await call.done_writing()
+    if (code := await call.code()) != grpc.StatusCode.OK:
+        nothing = grpc.aio.Metadata()
+        raise error_from_status(address, grpc.aio.AioRpcError(code, nothing, nothing, await call.details()))
+
+
 async def connect(address: str, credentials: Credentials, timeout_s: float) -> Dialled:
     """Raises a SplitwireError unless a server behind any proxy has answered, and accepted the credentials."""
     channel = open_channel(address, credentials)
     stub = new_stub(channel, credentials)
     try:
-        # A stream without a Hello is the smallest call.
-        call = stub.Infer(timeout=timeout_s)
-        with contextlib.suppress(grpc.aio.AioRpcError, grpc.aio.InternalError):
-            await call.done_writing()
-        if (code := await call.code()) != grpc.StatusCode.OK:
-            nothing = grpc.aio.Metadata()
-            raise error_from_status(
-                address, grpc.aio.AioRpcError(code, nothing, nothing, await call.details())
-            )
+        await short_call(stub, address, timeout_s)
     except BaseException:
         await channel.close()
         raise

@@ -22,7 +22,7 @@ _LONGEST_WAIT_S = 60.0
 _FIRST_DIAL_S = 3.0
 _PROBE_S = 2.0
 _WATCH_INTERVAL_S = 0.2
-# A session that breaks sooner, without an answer, counts as part of the outage before it.
+# A session that breaks sooner, without a result, counts as part of the outage before it.
 _STEADY_S = 10.0
 
 
@@ -34,6 +34,7 @@ class Link:
         self.state: LinkState = "connecting"
         self._session: Session | None = None
         self._address, self._problem, self._since = config.server[0], "", time.monotonic()
+        self._addresses = list(config.server)
         self._sessions = 0
         self._logged: set[str] = set()
 
@@ -74,7 +75,9 @@ class Link:
                 finally:
                     self._session = None
                     await session.close()
-                if session.answers or time.monotonic() - opened_at > _STEADY_S:
+                # It may well take a new connection, and then fail as before.
+                self._addresses.sort(key=lambda address: address == session.address)
+                if session.successes or time.monotonic() - opened_at > _STEADY_S:
                     waits_s = backoff_waits_s(_LONGEST_WAIT_S)
                 if not dialled:
                     await asyncio.sleep(next(waits_s))
@@ -87,7 +90,7 @@ class Link:
         def on_failure(error: SplitwireError) -> None:
             self._enter("down", str(error))
 
-        return await dial(self._config.server, lambda: self.credentials, waits_s, on_failure)
+        return await dial(self._addresses, lambda: self.credentials, waits_s, on_failure)
 
     async def _watch(self, session: Session) -> Dialled | None:
         """Returns when the session is lost, with its successor if there is one already."""

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 
 from splitwire_common.codecs import resolve_level
-from splitwire_common.errors import BundleError, ServerUnavailableError, SplitwireError
+from splitwire_common.errors import BundleError, ServerError, ServerUnavailableError, SplitwireError
 from splitwire_common.memory import release_freed_memory
 from splitwire_common.progress import no_progress
 from splitwire_common.runtimes.base import RuntimeOptions
@@ -26,7 +26,7 @@ from splitwire_edge.top_half import TopHalf
 logger = logging.getLogger(__name__)
 
 _RETRY_S = 2.0
-# A version that does not load may have spent minutes on building an engine.
+# A version that does not load may have cost a download, and minutes for building an engine.
 _RELOAD_S = 600.0
 
 
@@ -88,6 +88,7 @@ class ModelKeeper:
         self.current: LoadedModel | None = None
         self._retired: list[LoadedModel] = []
         self._problem = "it waits for the server, since it is not in the cache"
+        self._retry_s = _RETRY_S
         self._offered, self._unloadable = "", ("", 0.0)
 
     @property
@@ -98,7 +99,10 @@ class ModelKeeper:
 
     def status(self) -> ModelStatus:
         name, digest, _ = self.current.info if self.current else (self.wanted, "", ())
-        return ModelStatus(name, digest, self._problem)
+        problem = self._problem
+        if not problem and self._link.refuses(digest):
+            problem = "the server lacks the running version, and the next is not ready yet"
+        return ModelStatus(name, digest, problem)
 
     async def run(self) -> None:
         try:
@@ -128,7 +132,10 @@ class ModelKeeper:
         """Checks once, and waits until the next check is due."""
         try:
             await self._update(session)
+            self._retry_s = _RETRY_S
         except SplitwireError as error:
+            # Each try may cost a manifest's bytes.
+            self._retry_s = _RETRY_S if session.failure else min(2 * self._retry_s, _RELOAD_S)
             if not (isinstance(error, ServerUnavailableError) and self.current):
                 self._complain(str(error))
         if self.current and self._is_served() and not session.failure:
@@ -137,7 +144,7 @@ class ModelKeeper:
         was_served, wait_s = self._is_served(), self._config.model_check_s
         await self._changes.until(
             lambda: session.failure or (was_served and not self._is_served()),
-            wait_s if was_served else min(wait_s, _RETRY_S),
+            wait_s if was_served else min(wait_s, self._retry_s),
         )
         if not was_served and self.current and self.current.info.digest == self._offered:
             # Behind a proxy, the next stream may reach a replica that has it.
@@ -164,9 +171,11 @@ class ModelKeeper:
             logger.info(
                 "model %s: fetching version %.12s, up to %.1f MB", version.name, version.digest, size_mb
             )
-            await session.guarded(fetcher.files(version, model.files))
             try:
+                await session.guarded(fetcher.files(version, model.files))
                 await model.open(self._store)
+            except ServerError:
+                raise
             except SplitwireError as error:
                 self._unloadable = version.digest, time.monotonic() + _RELOAD_S
                 raise BundleError(f"version {version.digest[:12]} cannot run: {error}") from error

@@ -75,6 +75,7 @@ class Replay:
         try:
             reply = await session.send(*frame.model[:2], pb.Frame.FromString(frame.message))
             window.finish(ticket)
+            await session.confirm(reply)
             found = read_reply(reply, timings_ms)
         except (*OUTAGES, BundleMismatchError):
             return None

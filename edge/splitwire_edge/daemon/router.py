@@ -91,6 +91,8 @@ class Router:
         if (session := self._link.session) and not self._link.refuses(model.info.digest):
             try:
                 reply = await session.send(*model.info[:2], message, chained)
+                self._link.window.finish(ticket)
+                await session.confirm(reply)
             except (*OUTAGES, BundleMismatchError):
                 pass
             else:

@@ -1,19 +1,24 @@
 """One connection to one server, with a stream for each model version. It ends with its first fault."""
 
 import asyncio
+import contextlib
 import functools
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from splitwire_common.errors import BundleMismatchError, ServerUnavailableError, SplitwireError
+from splitwire_common.errors import BundleMismatchError, ServerError, ServerUnavailableError, SplitwireError
 from splitwire_common.wire import inference_pb2 as pb
-from splitwire_edge.daemon.dialling import Dialled
+from splitwire_edge.daemon.dialling import Dialled, short_call
+from splitwire_edge.daemon.waiting import Changes
 from splitwire_edge.uplink import Chained, Reply, Uplink
 
 T = TypeVar("T")
 
 _MIN_STALL_S = 2.0
+# So many failed inferences in a row are the server's outage, and not the frames' errors.
+_MAX_FAILURES, _VERDICT_S = 4, 2.0
+_REPORT_S = 10.0
 
 
 class Session:
@@ -25,7 +30,8 @@ class Session:
         self.refused: set[str] = set()
         self.failure: SplitwireError | None = None
         self._closing: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-        self.answers = 0
+        self.answers = self.successes = self._failures_in_a_row = 0
+        self._verdicts = Changes()
         self._unanswered: dict[object, float] = {}
         self._heard_at = self._slowest_s = 0.0
 
@@ -55,7 +61,24 @@ class Session:
         self._heard_at = time.monotonic()
         self._slowest_s = max(self._heard_at - sent_at, 0.8 * self._slowest_s)
         self.answers += 1
+        if not _is_servers_fault(reply):
+            self.successes, self._failures_in_a_row = self.successes + 1, 0
+            self._verdicts.notify()
+        elif (failures := self._failures_in_a_row + 1) < _MAX_FAILURES:
+            self._failures_in_a_row = failures
+        else:
+            self._fail(
+                ServerError(f"the server at {self.address} fails every frame: {reply.result.error.message}")
+            )
         return reply
+
+    async def confirm(self, reply: Reply) -> None:
+        """Raises ServerError if the frame failed because the server is broken, as the next frames show."""
+        if _is_servers_fault(reply):
+            before = self.successes
+            await self._verdicts.until(lambda: self.failure or self.successes > before, _VERDICT_S)
+            if self.failure:
+                raise ServerError(str(self.failure))
 
     async def guarded(self, calls: Awaitable[T]) -> T:
         """For other calls on the stub, which gRPC would cancel like a task when the channel closes."""
@@ -69,12 +92,13 @@ class Session:
             raise ServerUnavailableError(str(self.failure))
         return task.result()
 
-    def report(self, health: pb.Health) -> bool:
-        """Whether there was a stream to carry it."""
-        uplink = next(reversed(self._uplinks.values()), None)
-        if uplink:
+    async def report(self, health: pb.Health) -> None:
+        if uplink := next(reversed(self._uplinks.values()), None):
             uplink.report(health)
-        return uplink is not None
+            return
+        # No model runs, which is when the summary matters most.
+        with contextlib.suppress(SplitwireError):
+            await self.guarded(short_call(self.stub, self.address, _REPORT_S, pb.InferRequest(health=health)))
 
     async def close_stream(self, digest: str) -> None:
         if uplink := self._uplinks.pop(digest, None):
@@ -86,7 +110,7 @@ class Session:
 
     async def close(self) -> None:
         """Frames that wait for an answer get a ServerError."""
-        self.failure = self.failure or ServerUnavailableError("the connection was closed")
+        self._fail(ServerUnavailableError("the connection was closed"))
         self._closing.set_result(None)
         await asyncio.gather(*map(self.close_stream, self.digests))
         await self._channel.close()
@@ -95,6 +119,15 @@ class Session:
         self._uplinks.pop(digest, None)
         if isinstance(error, BundleMismatchError):
             self.refused.add(digest)
+            self._on_change()
         else:
-            self.failure = self.failure or error
+            self._fail(error)
+
+    def _fail(self, error: SplitwireError) -> None:
+        self.failure = self.failure or error
+        self._verdicts.notify()
         self._on_change()
+
+
+def _is_servers_fault(reply: Reply) -> bool:
+    return reply.result.error.code == pb.FrameError.CODE_INFERENCE_FAILED

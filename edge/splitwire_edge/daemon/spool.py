@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from splitwire_common.stage import Stage
 from splitwire_edge.daemon.database import is_damage
-from splitwire_edge.daemon.spool_file import LIVE, Group, Place, SpooledFrame, SpoolFile
+from splitwire_edge.daemon.spool_file import LIVE, DamagedFrameError, Group, Place, SpooledFrame, SpoolFile
 from splitwire_edge.daemon.status import SpoolStatus
 from splitwire_edge.daemon.waiting import Changes
 
@@ -65,7 +65,13 @@ class Spool:
         return await asyncio.shield(stored)
 
     async def take(self, digest: str) -> SpooledFrame | None:
-        return await self._call(lambda: self._file.take(digest), None)
+        while True:
+            try:
+                return await self._call(lambda: self._file.take(digest), None)
+            except DamagedFrameError as error:
+                logger.error("a frame in the spool is damaged, and counts as evicted")
+                self._evicted += 1
+                self._on_evicted(error.args[0])
 
     async def put_back(self, frame: SpooledFrame) -> None:
         await self._stage.run(self._file.taken.discard, frame.info.id)

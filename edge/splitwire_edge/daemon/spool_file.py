@@ -1,18 +1,25 @@
 """The spool's format: encoded frames that wait for the link, and how far each camera has come."""
 
 import collections
+import contextlib
 import dataclasses
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+import pydantic
 
 from splitwire_common.preprocess import Placement
 from splitwire_edge.daemon.database import Database
 from splitwire_edge.daemon.results import FrameInfo
 
+T = TypeVar("T")
+
 FORMAT_VERSION = 1
+# The spool leaves this much of its disk to the sinks, without which its frames could not leave it.
+_FREE_SHARE, _FREE_BYTES = 0.25, 100_000_000
 _SCHEMA = """
     CREATE TABLE frames (
         position INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -53,6 +60,13 @@ class SpooledFrame:
     message: bytes
 
 
+_CHECK = pydantic.TypeAdapter(SpooledFrame)
+
+
+class DamagedFrameError(Exception):
+    """It has been removed. The argument is its camera, if that could be read."""
+
+
 class Group(NamedTuple):
     digest: str
     origin: str
@@ -75,10 +89,10 @@ class SpoolFile:
     def recount(self) -> None:
         query = "SELECT digest, origin, count(*) FROM frames GROUP BY 1, 2 ORDER BY min(position)"
         self.counts = collections.Counter({Group(*row[:2]): row[2] for row in self._rows(query)})
-        self._models = {
-            digest: ModelInfo(name, digest, tuple(json.loads(labels)))
-            for digest, name, labels in self._rows("SELECT digest, name, labels FROM models")
-        }
+        self._models: dict[str, ModelInfo] = {}
+        for digest, name, labels in self._rows("SELECT digest, name, labels FROM models"):
+            with contextlib.suppress(ValueError, TypeError):
+                self._models[digest] = ModelInfo(name, digest, tuple(json.loads(labels)))
 
     def shrink(self) -> list[str]:
         """After the bound was lowered. Gives the camera of each evicted frame."""
@@ -99,27 +113,33 @@ class SpoolFile:
                 if self.database.connection.execute(query, row).rowcount:
                     added.append(frame)
 
+        self.database.leave_free(_FREE_SHARE, _FREE_BYTES)
         evicted = self.database.write(insert, self._evict if evicting else lambda count: [])
         self._models |= {frame.model.digest: frame.model for frame in frames}
         self.counts.update(Group(frame.model.digest, frame.origin) for frame in added)
         return self._uncount(evicted)
 
     def take(self, digest: str) -> SpooledFrame | None:
-        """The oldest of this model version. It stays in the file until it is removed."""
-        query = "SELECT id FROM frames WHERE digest = ? ORDER BY position LIMIT ?"
-        ids = (row[0] for row in self._rows(query, digest, len(self.taken) + 1))
-        if (frame_id := next((found for found in ids if found not in self.taken), None)) is None:
+        """The oldest of this model version, which stays until it is removed. Raises DamagedFrameError."""
+        query = "SELECT position, id FROM frames WHERE digest = ? ORDER BY position LIMIT ?"
+        rows = self._rows(query, digest, len(self.taken) + 1)
+        position, frame_id = next((row for row in rows if row[1] not in self.taken), (None, ""))
+        if position is None:
             return None
-        ((origin, text, message),) = self._rows(
-            "SELECT origin, details, message FROM frames WHERE id = ?", frame_id
-        )
-        details = json.loads(text)
+        query = "SELECT origin, details, message FROM frames WHERE position = ?"
+        ((origin, text, message),) = self._rows(query, position)
+        try:
+            details = json.loads(text)
+            details["info"]["id"] = frame_id
+            details |= {"origin": origin, "model": self._models[digest], "message": message}
+            frame = _CHECK.validate_python(details)
+        # SQLite has no checksums, so worn flash shows only here.
+        except (ValueError, LookupError, TypeError):
+            self._rows("DELETE FROM frames WHERE position = ?", position)
+            self.recount()
+            raise DamagedFrameError(_detail(text, "camera", "")) from None
         self.taken.add(frame_id)
-        details |= {
-            "info": FrameInfo(id=frame_id, **details["info"]),
-            "placement": Placement(**details["placement"]),
-        }
-        return SpooledFrame(origin=origin, model=self._models[digest], message=message, **details)
+        return frame
 
     def settle(self, removed: Iterable[str], places: Mapping[str, Place | None]) -> None:
         removed, groups = list(removed), []
@@ -131,6 +151,8 @@ class SpoolFile:
                 self._set_place(camera, place)
         self.taken.difference_update(removed)
         self.counts -= collections.Counter(Group(*row) for row in groups)
+        if not self.counts:
+            self.database.release_unused_room()
 
     def place(self, camera: str) -> Place | None:
         rows = self._rows("SELECT origin, next_frame FROM progress WHERE camera = ?", camera)
@@ -138,7 +160,7 @@ class SpoolFile:
 
     def frames_of(self, origin: str) -> set[int]:
         rows = self._rows("SELECT details FROM frames WHERE origin = ?", origin)
-        return {json.loads(text)["info"]["frame"] for (text,) in rows}
+        return {_detail(text, "frame", 0) for (text,) in rows}
 
     def give_back(self, camera: str, origin: str) -> set[int]:
         """Removes a file's frames, and moves its camera back to the first of them."""
@@ -163,7 +185,7 @@ class SpoolFile:
         oldest = [row for row in rows if row[0] not in self.taken][:count]
         for frame_id, _, _ in oldest:
             self._rows("DELETE FROM frames WHERE id = ?", frame_id)
-        return [(digest, json.loads(details)["info"]["camera"]) for _, digest, details in oldest]
+        return [(digest, _detail(details, "camera", "")) for _, digest, details in oldest]
 
     def _uncount(self, evicted: Sequence[tuple[str, str]]) -> list[str]:
         self.counts -= collections.Counter(Group(digest, LIVE) for digest, _ in evicted)
@@ -171,6 +193,14 @@ class SpoolFile:
 
     def _rows(self, query: str, *values: object) -> list[Any]:
         return self.database.connection.execute(query, values).fetchall()
+
+
+def _detail(text: str, key: str, otherwise: T) -> T:
+    try:
+        value = json.loads(text)["info"][key]
+    except (ValueError, LookupError, TypeError):
+        return otherwise
+    return value if isinstance(value, type(otherwise)) else otherwise
 
 
 def _details(frame: SpooledFrame) -> str:

@@ -112,6 +112,8 @@ class Status:
     cameras: tuple[CameraStatus, ...]
     sinks: tuple[SinkStatus, ...]
     models: tuple[ModelStatus, ...]
+    # Why the last reload was refused, or empty.
+    config_problem: str = ""
 
     @property
     def problems(self) -> list[str]:
@@ -119,7 +121,12 @@ class Status:
         link = self.link
         found = [
             ("link", "" if link.state == "up" else link.problem or link.state),
+            ("config", self.config_problem),
             ("spool", self.spool.problem),
+            (
+                "spool",
+                "it holds frames of a model version that the server lacks" if self.spool.stranded else "",
+            ),
             *((f"model {model.name}".strip(), model.problem) for model in self.models),
             *((f"camera {camera.name}", camera.problem) for camera in self.cameras),
             *((f"sink {sink.name}", sink.problem) for sink in self.sinks),

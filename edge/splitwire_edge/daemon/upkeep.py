@@ -61,7 +61,8 @@ class Upkeep:
         last_session, problems, sent_at = self._summarised
         due_s = _SUMMARY_S if status.problems == problems else _CHANGED_SUMMARY_S
         is_due = session is not last_session or time.monotonic() - sent_at >= due_s
-        if is_due and session.report(summary_of(status)):
+        if is_due:
+            self._parts.frames.start(session.report(summary_of(status)))
             self._summarised = session, status.problems, time.monotonic()
 
     async def _tidy(self, session: Session, status: Status) -> None:

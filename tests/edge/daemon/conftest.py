@@ -1,3 +1,5 @@
+import subprocess
+
 import pytest
 
 from tests.cameras import RtspCamera
@@ -17,3 +19,15 @@ def cloud(squares, tmp_path):
     """A server that a test may kill."""
     with ServerProcess(squares, "--runtime", "onnxruntime", log=tmp_path / "server.log") as process:
         yield process
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A file system of 2 MiB."""
+    (disk := tmp_path / "disk").mkdir()
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=2m", "none", disk], capture_output=True
+    ).returncode:
+        pytest.skip("this user may not mount a small file system")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)

@@ -143,6 +143,7 @@ def test_sighup_changes_only_the_cameras_that_differ(squares_server, red_camera,
         daemon.reload()
         daemon.wait_for(lambda: "goes on as it was" in daemon.log)
         daemon.wait_for_frames(camera="removed")
+        assert "config: the next start would fail" in daemon.get("health")
         blue_only = {"source": red_camera.url, "classes": ["blue"]}
         daemon.configure({"kept": red_camera.url, "changed": blue_only, "added": red_camera.url}, window=3)
         daemon.reload()
@@ -202,10 +203,12 @@ def test_check_names_the_file_and_the_key(tmp_path, cli):
         ({"codec": "fitted"}, "no codec 'fitted'"),
     ],
 )
-def test_a_model_that_cannot_run_is_named_once_and_in_the_health(settings, words, squares_server, tmp_path):
+def test_a_model_that_cannot_run_is_named_once_and_to_the_server(
+    settings, words, squares_server, tmp_path, caplog
+):
     numbered_pictures(tmp_path / "in", 1)
     with DaemonProcess(tmp_path, squares_server, {"yard": "in"}, model_check_s=0.1, **settings) as daemon:
         daemon.wait_for(lambda: words in daemon.get("health"))
-        time.sleep(0.5)
+        daemon.wait_for(lambda: words in caplog.text.replace("\\", ""))
         assert daemon.terminate() == 0
     assert (daemon.log.count(words), daemon.records()) == (1, [])

@@ -1,11 +1,13 @@
 """Links that are slow, silent or dead."""
 
 import signal
+import threading
 import time
 
 import numpy as np
 import pytest
 
+from splitwire_common.heads import Postprocessor
 from tests.cameras import RtspCamera
 from tests.daemons import DaemonProcess, numbered_pictures
 from tests.graphs import save_model, split_raw
@@ -97,3 +99,17 @@ def test_a_link_of_256_kbit_stays_connected_though_each_frame_takes_seconds(tmp_
         assert daemon.metric("link_reconnects_total") == 0
     assert time.monotonic() - started_at > 7 * 2, "the frames are too small to look like a stall"
     assert daemon.log.count("the link is stalled") <= 1
+
+
+def test_a_server_that_takes_connections_but_answers_no_frame_is_left(
+    squares_server, cloud, red_camera, tmp_path, monkeypatch
+):
+    released = threading.Event()
+    monkeypatch.setattr(Postprocessor, "__call__", lambda *arguments: released.wait())
+    addresses = [squares_server, cloud.address]
+    try:
+        with DaemonProcess(tmp_path, addresses, {"yard": red_camera.url}, timeout_s=1) as daemon:
+            daemon.wait_for_frames(timeout_s=20)
+    finally:
+        released.set()
+    assert daemon.log.index(squares_server) < daemon.log.index(cloud.address)

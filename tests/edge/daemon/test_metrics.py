@@ -39,7 +39,7 @@ def test_each_figure_arrives_under_its_name(scrape):
         "spool_frames": 12,
         "spool_bytes": 54_000,
         "spool_limit_bytes": 500_000_000,
-        "spool_stranded_frames": 8,
+        "spool_stranded_frames": 0,
         "spool_written_frames_total": 40,
         "spool_replayed_frames_total": 23,
         "spool_evicted_frames_total": 5,

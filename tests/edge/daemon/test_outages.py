@@ -1,6 +1,8 @@
 """Servers that die, daemons that are killed, and models that change."""
 
 import collections
+import contextlib
+import json
 import signal
 import time
 from pathlib import Path
@@ -9,6 +11,7 @@ import pytest
 
 import splitwire
 from splitwire_common.bundle import Bundle
+from splitwire_common.heads import Postprocessor
 from tests.assets import asset
 from tests.cameras import RtspCamera
 from tests.daemons import DaemonProcess, captured_at, numbered_pictures
@@ -202,6 +205,9 @@ def test_it_takes_new_versions_keeps_what_the_server_refuses_and_forgets_old_fil
             daemon.wait_for(lambda: daemon.metric("model_ready", digest=bundle.digest) > 0)
             assert daemon.wait_for_frames(3)[-1]["digest"] == bundle.digest
             digests.append(bundle.digest)
+            if digests[1:]:
+                daemon.wait_for(lambda: daemon.metric("spool_stranded_frames") >= 10)
+                assert "a model version that the server lacks" in daemon.get("health")
             sizes.append(len(list(files.iterdir())))
 
     with DaemonProcess(tmp_path, address, {"yard": red_camera.url}, model_check_s=1) as daemon:
@@ -230,3 +236,46 @@ def test_a_files_spooled_frames_are_read_again_if_the_server_returns_with_anothe
             assert daemon.wait() == 0
     assert [(r["frame"], r["boxes"]) for r in daemon.records()] == [(n, [cell_box(n)]) for n in range(50)]
     assert daemon.spooled_ids() == []
+
+
+def test_a_file_waits_while_its_records_can_be_written_nowhere(squares_server, small_disk, tmp_path):
+    numbered_pictures(tmp_path / "in", 300)
+    sinks = [{"type": "jsonl", "path": small_disk / "out.jsonl"}]
+    idle = {"none": "rtsp://" + free_address()}
+    daemon = DaemonProcess(tmp_path, squares_server, idle, state_dir=small_disk / "state", sinks=sinks)
+    with daemon:
+        daemon.wait_for((small_disk / "state/models/running.json").exists)
+        with contextlib.suppress(OSError):
+            (small_disk / "other").write_bytes(bytes(3_000_000))
+        daemon.configure({"yard": "in"})
+        daemon.reload()
+        daemon.wait_for(lambda: "sink jsonl" in daemon.get("health"))
+        time.sleep(2)
+        assert daemon.process.poll() is None
+        (small_disk / "other").unlink()
+        assert daemon.wait() == 0
+    lines = (small_disk / "out.jsonl").read_text().splitlines()
+    assert [json.loads(line)["frame"] for line in lines] == list(range(300))
+
+
+def test_a_server_that_fails_every_frame_is_an_outage_and_a_lone_failure_is_an_error(
+    squares, tmp_path, monkeypatch
+):
+    numbered_pictures(tmp_path / "in", 30)
+    real, is_broken = Postprocessor.__call__, True
+
+    def head(*arguments):
+        found = real(*arguments)
+        if is_broken or found.boxes.round().tolist() == [cell_box(15)]:
+            raise splitwire.InferenceError("an illegal memory access")
+        return found
+
+    monkeypatch.setattr(Postprocessor, "__call__", head)
+    with server(squares) as address, DaemonProcess(tmp_path, address, {"yard": "in"}) as daemon:
+        daemon.wait_for(lambda: daemon.metric("link_reconnects_total") >= 3)
+        assert "fails every frame: an illegal memory access" in daemon.log
+        assert daemon.records() == []
+        is_broken = False
+        assert daemon.wait() == 1
+    outcomes = sorted((record["frame"], "error" in record) for record in daemon.records())
+    assert outcomes == [(number, number == 15) for number in range(30)]

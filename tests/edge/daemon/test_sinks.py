@@ -182,16 +182,19 @@ print(counts(sinks)[2])"""
     assert frames(down.records) == list(range(dropped, 200))
 
 
-def test_without_a_disk_the_newest_records_wait_in_bounded_memory(tmp_path, down, monkeypatch):
+def test_without_a_disk_the_newest_records_wait_in_bounded_memory(tmp_path, down, monkeypatch, caplog):
     def fail(*arguments):
         raise sqlite3.OperationalError("disk I/O error")
 
     monkeypatch.setattr(Outbox, "write", fail)
     monkeypatch.setattr(backlog, "MAX_MEMORY_BYTES", 100_000)
     with running(tmp_path, webhook(down.url)) as sinks:
-        wait_for(send(sinks, range(100), durable=True, padding=10_000))
+        safe = send(sinks, range(100), durable=True, padding=10_000)
+        wait_until(lambda: "the outbox" in caplog.text)
         assert counts(sinks) == (0, 9, 91)
+        assert not any(future.done() for future in safe[91:])
         recover(down)
+        wait_for(safe)
         wait_until(lambda: frames(down.records)[-9:] == list(range(91, 100)))
         assert "wait in memory only" in sinks.status()[0].problem
 

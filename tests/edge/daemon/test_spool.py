@@ -3,14 +3,20 @@
 import contextlib
 import shutil
 import sqlite3
-import subprocess
 
 import pytest
 
 from splitwire_common.preprocess import Placement
 from splitwire_edge.daemon.database import StateError
 from splitwire_edge.daemon.results import FrameInfo
-from splitwire_edge.daemon.spool_file import LIVE, ModelInfo, Place, SpooledFrame, SpoolFile
+from splitwire_edge.daemon.spool_file import (
+    LIVE,
+    DamagedFrameError,
+    ModelInfo,
+    Place,
+    SpooledFrame,
+    SpoolFile,
+)
 
 MODEL = ModelInfo("m", "d" * 64, ("red", "bl\N{LATIN SMALL LETTER U WITH DIAERESIS}e"))
 
@@ -68,16 +74,6 @@ def test_a_lower_bound_shrinks_the_file(path):
     assert 600_000 < path.stat().st_size <= 1_000_000
 
 
-@pytest.fixture
-def small_disk(tmp_path):
-    if subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", "size=2m", "none", tmp_path], capture_output=True
-    ).returncode:
-        pytest.skip("this user may not mount a small file system")
-    yield tmp_path
-    subprocess.run(["umount", "--lazy", tmp_path], check=True)
-
-
 def test_on_a_full_disk_new_frames_take_the_room_of_the_oldest(small_disk):
     spool = SpoolFile(small_disk / "spool.sqlite", 100_000_000)
     spool.add([frame(n) for n in range(20)], evicting=True)
@@ -90,6 +86,28 @@ def test_on_a_full_disk_new_frames_take_the_room_of_the_oldest(small_disk):
     assert numbers(reopened) == list(range(len(evicted), 100))
     reopened.settle(list(reopened.taken), {})
     assert SpoolFile(small_disk / "spool.sqlite", 100_000_000).counts.total() == 0
+
+
+def test_it_leaves_room_for_the_sinks_and_gives_its_own_back(small_disk):
+    spool = SpoolFile(small_disk / "spool.sqlite", 100_000_000)
+    for number in range(150):
+        spool.add([frame(number)], evicting=True)
+    assert 450_000 < shutil.disk_usage(small_disk).free < 600_000
+    spool.settle([f"id{number}" for number in range(150)], {})
+    assert shutil.disk_usage(small_disk).free > 1_500_000
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [(b'"info"', b'"inf0"'), (b'"top":1', b'"top";1'), (b"left", b"l\xffft")]
+)
+def test_a_damaged_row_costs_only_its_frame(old, new, path):
+    SpoolFile(path, 1_000_000).add([frame(0, size=10), frame(1, size=10)], evicting=True)
+    before, _, after = path.read_bytes().rpartition(old)
+    path.write_bytes(before + new + after)
+    spool = SpoolFile(path, 1_000_000)
+    with pytest.raises(DamagedFrameError):
+        spool.take(MODEL.digest)
+    assert (spool.counts.total(), numbers(spool)) == (1, [1])
 
 
 def test_giving_a_files_frames_back_rewinds_its_camera(path):

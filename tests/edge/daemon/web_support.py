@@ -62,7 +62,7 @@ def status(*cameras, **changes):
         device="north-gate",
         uptime_s=7500,
         link=parts.LinkStatus("up", "cloud.example.com:50051", "", 300, 2, 3.5, 1),
-        spool=parts.SpoolStatus(12, 54_000, 500_000_000, 8, 40, 23, 5, ""),
+        spool=parts.SpoolStatus(12, 54_000, 500_000_000, 0, 40, 23, 5, ""),
         cameras=cameras or (camera(),),
         sinks=(parts.SinkStatus("jsonl", "/data/detections.jsonl", "", 99, 11, 9),),
         models=(parts.ModelStatus("yolox", "ab" * 32, ""),),

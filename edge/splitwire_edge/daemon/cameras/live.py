@@ -56,7 +56,10 @@ class LiveCamera(Camera):
             self._source.stop()
             self._chain.end()
             spool.set_place(name, Place(LIVE, unused))
-            await asyncio.to_thread(self._source.join, _RELEASE_S)
+            # Not by joining: hundreds of silent cameras would wait for a pool's threads in turn.
+            deadline = self._loop.time() + _RELEASE_S
+            while self._source.state != "ended" and self._loop.time() < deadline:  # noqa: ASYNC110
+                await asyncio.sleep(0.02)
             if self._exchange(None):
                 self._tally.count("dropped")
 

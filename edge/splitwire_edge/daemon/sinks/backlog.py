@@ -1,6 +1,7 @@
 """One sink's queue: the young records in memory, and the older ones in its outbox."""
 
 import itertools
+import logging
 import math
 import sqlite3
 import threading
@@ -12,6 +13,8 @@ from pathlib import Path
 
 from splitwire_edge.daemon.sinks.outbox import Message, Outbox
 from splitwire_edge.daemon.trouble import Trouble
+
+logger = logging.getLogger(__name__)
 
 # For how long a record waits in memory. A sink that takes it in that time spares the SD card a write.
 STORE_AFTER_S = 5.0
@@ -182,6 +185,8 @@ class Backlog:
         with self._lock:
             lost = len(self._release_up_to(self._last))
             self._dropped, self._last = self._dropped + lost, self._last - lost
+        if lost:
+            logger.error("%d records were neither delivered nor stored in %s", lost, self._outbox.path)
         with self._disk_lock:
             self._outbox.close()
 
@@ -198,8 +203,10 @@ class Backlog:
             with self._lock:
                 self._write_not_before = time.monotonic() + _RETRY_DISK_S
                 self._write_within(0)
-        # Even after a failure: the sink may still take them, and a full disk must not stall the cameras.
-        self._call_back(entries)
+        # The others are in memory only, so their frames have to stay in the spool, or be read again.
+        with self._lock:
+            safe = max(self._stored, self._ended)
+        self._call_back([entry for entry in entries if entry.message.number <= safe])
 
     def _commit(self, entries: list[_Entry]) -> None:
         with self._lock:

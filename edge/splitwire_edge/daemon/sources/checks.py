@@ -16,7 +16,7 @@ _MAX_RTSP_LOGIN = 127
 
 
 def check_source(config: CameraConfig) -> None:
-    """Raises UsageError. A file or camera that is missing is no error here: it may come later."""
+    """Raises UsageError. It looks at no file, and contacts no camera."""
     source = config.source.get_secret_value()
     if not source.strip() or re.search(r"[\x00-\x1f]", source.strip()):
         raise UsageError(f"source is empty or holds a control character; give a path or {_EXAMPLE}")
