@@ -81,5 +81,13 @@ class FrameTimeoutError(FrameError, TimeoutError):
     """The server did not answer a frame in time."""
 
 
+class OverloadedError(FrameError):
+    """The server has no room for a frame now. Clients send it again by themselves."""
+
+    def __init__(self, message: str, retry_after_s: float = 0) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
+
+
 class InferenceError(FrameError):
     """A runtime failed while it ran a net."""

@@ -52,12 +52,14 @@ class InferRequest(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., frame: _Optional[_Union[Frame, _Mapping]] = ..., health: _Optional[_Union[Health, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("digest", "model_name")
+    __slots__ = ("digest", "model_name", "timeout_ms")
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     MODEL_NAME_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
     digest: str
     model_name: str
-    def __init__(self, digest: _Optional[str] = ..., model_name: _Optional[str] = ...) -> None: ...
+    timeout_ms: int
+    def __init__(self, digest: _Optional[str] = ..., model_name: _Optional[str] = ..., timeout_ms: _Optional[int] = ...) -> None: ...
 
 class Frame(_message.Message):
     __slots__ = ("id", "route", "level", "parts", "min_score", "nms_iou", "raw", "chain")
@@ -108,12 +110,18 @@ class Health(_message.Message):
     def __init__(self, device: _Optional[str] = ..., uptime_s: _Optional[int] = ..., problems: _Optional[_Iterable[str]] = ..., cameras: _Optional[int] = ..., cameras_online: _Optional[int] = ..., frames_answered: _Optional[int] = ..., frames_lost: _Optional[int] = ..., spool_frames: _Optional[int] = ...) -> None: ...
 
 class InferResponse(_message.Message):
-    __slots__ = ("welcome", "result")
+    __slots__ = ("welcome", "result", "reopen")
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     RESULT_FIELD_NUMBER: _ClassVar[int]
+    REOPEN_FIELD_NUMBER: _ClassVar[int]
     welcome: Welcome
     result: Result
-    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., result: _Optional[_Union[Result, _Mapping]] = ...) -> None: ...
+    reopen: Reopen
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., result: _Optional[_Union[Result, _Mapping]] = ..., reopen: _Optional[_Union[Reopen, _Mapping]] = ...) -> None: ...
+
+class Reopen(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("window", "max_message_bytes", "max_chains", "takes_health")
@@ -174,7 +182,7 @@ class Tensor(_message.Message):
     def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class FrameError(_message.Message):
-    __slots__ = ("code", "message")
+    __slots__ = ("code", "message", "retry_after_ms")
     class Code(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         CODE_UNSPECIFIED: _ClassVar[FrameError.Code]
@@ -182,16 +190,22 @@ class FrameError(_message.Message):
         CODE_INFERENCE_FAILED: _ClassVar[FrameError.Code]
         CODE_TOO_LARGE: _ClassVar[FrameError.Code]
         CODE_KEY_FRAME_NEEDED: _ClassVar[FrameError.Code]
+        CODE_OVERLOADED: _ClassVar[FrameError.Code]
+        CODE_EXPIRED: _ClassVar[FrameError.Code]
     CODE_UNSPECIFIED: FrameError.Code
     CODE_INVALID_FRAME: FrameError.Code
     CODE_INFERENCE_FAILED: FrameError.Code
     CODE_TOO_LARGE: FrameError.Code
     CODE_KEY_FRAME_NEEDED: FrameError.Code
+    CODE_OVERLOADED: FrameError.Code
+    CODE_EXPIRED: FrameError.Code
     CODE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    RETRY_AFTER_MS_FIELD_NUMBER: _ClassVar[int]
     code: FrameError.Code
     message: str
-    def __init__(self, code: _Optional[_Union[FrameError.Code, str]] = ..., message: _Optional[str] = ...) -> None: ...
+    retry_after_ms: int
+    def __init__(self, code: _Optional[_Union[FrameError.Code, str]] = ..., message: _Optional[str] = ..., retry_after_ms: _Optional[int] = ...) -> None: ...
 
 class ServerTimings(_message.Message):
     __slots__ = ("decode_us", "bottom_us", "head_us", "queue_us")

@@ -15,6 +15,8 @@ _FRAME_ERRORS: dict[pb.FrameError.Code, type[errors.FrameError]] = {
     pb.FrameError.CODE_KEY_FRAME_NEEDED: MissingReferenceError,
     pb.FrameError.CODE_INVALID_FRAME: errors.TensorError,
     pb.FrameError.CODE_TOO_LARGE: errors.FrameTooLargeError,
+    pb.FrameError.CODE_OVERLOADED: errors.OverloadedError,
+    pb.FrameError.CODE_EXPIRED: errors.FrameTimeoutError,
     pb.FrameError.CODE_INFERENCE_FAILED: errors.InferenceError,
 }
 _SERVER_STAGES = ("queue", "decode", "bottom", "head")
@@ -23,7 +25,10 @@ _MAX_UINT32 = 2**32 - 1
 
 def error_to_wire(error: Exception) -> pb.FrameError:
     codes = (code for code, kind in _FRAME_ERRORS.items() if isinstance(error, kind))
-    return pb.FrameError(code=next(codes, pb.FrameError.CODE_INFERENCE_FAILED), message=str(error))
+    message = pb.FrameError(code=next(codes, pb.FrameError.CODE_INFERENCE_FAILED), message=str(error))
+    if isinstance(error, errors.OverloadedError):
+        message.retry_after_ms = round(error.retry_after_s * 1000)
+    return message
 
 
 def error_from_wire(message: pb.FrameError) -> errors.FrameError:

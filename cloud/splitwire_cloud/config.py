@@ -1,0 +1,51 @@
+"""The server's settings. docs/cloud.md explains them."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from splitwire_common.limits import DEFAULT_MAX_MESSAGE_BYTES
+from splitwire_common.runtimes.base import RuntimeOptions
+from splitwire_common.wire.settings import DEFAULT_ADDRESS, KEEPALIVE, Keepalive
+
+
+@dataclass(frozen=True)
+class SecurityConfig:
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    # With it, every client needs a certificate that it has signed.
+    tls_client_ca: Path | None = None
+    tokens: Path | None = None
+
+
+@dataclass(frozen=True)
+class ServerConfig:
+    listen: str = DEFAULT_ADDRESS
+    # Plain HTTP, for metrics and probes.
+    metrics_listen: str | None = None
+    insecure: bool = False
+    security: SecurityConfig = field(default_factory=SecurityConfig)
+
+    runtime: str = "auto"
+    # The workers take turns at them.
+    devices: tuple[RuntimeOptions, ...] = (RuntimeOptions(),)
+    # 0 runs the nets in the server's own process.
+    workers: int = 1
+    worker_timeout_s: float = 60
+    # How many overwritten versions of each model stay loaded.
+    keep_versions: int = 2
+
+    max_batch: int = 8
+    batch_wait_s: float = 0
+    max_queue_s: float = 1
+    window: int = 8
+    max_message_bytes: int = DEFAULT_MAX_MESSAGE_BYTES
+    max_streams: int = 4096
+    # These two for each device.
+    max_device_streams: int = 64
+    max_device_fps: float = 1000
+
+    stream_lifetime_s: float = 600
+    drain_s: float = 20
+    # For a client to say Hello, and to read a result.
+    client_timeout_s: float = 60
+    keepalive: Keepalive = KEEPALIVE
