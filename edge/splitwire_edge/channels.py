@@ -1,6 +1,9 @@
 """gRPC channels to a server, with TLS and a token where they are asked for."""
 
 import functools
+import ipaddress
+import os
+import re
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,9 +11,10 @@ from pathlib import Path
 import grpc
 
 from splitwire_common.errors import UsageError
+from splitwire_common.tls_files import TlsFiles
 from splitwire_common.wire import inference_pb2 as pb
 from splitwire_common.wire import inference_pb2_grpc as rpc
-from splitwire_common.wire.settings import KEEPALIVE, Keepalive, client_options
+from splitwire_common.wire.settings import KEEPALIVE, Keepalive, client_options, split_address
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,37 @@ class Credentials:
     certificate: Path | None = None
     key: Path | None = None
     token: str | None = field(default=None, repr=False)
+
+
+def checked_credentials(
+    address: str,
+    tls: bool | None = None,
+    ca: str | os.PathLike[str] | None = None,
+    certificate: str | os.PathLike[str] | None = None,
+    key: str | os.PathLike[str] | None = None,
+    token: str | None = None,
+) -> Credentials:
+    """From a user's arguments, where any of the files implies TLS. Raises UsageError."""
+    files = TlsFiles(*(None if path is None else Path(path) for path in (ca, certificate, key)))
+    has_files = any((files.ca, files.certificate, files.key))
+    if has_files and tls is not None and not tls:
+        raise UsageError("a CA, certificate or key is for TLS; leave out either them or tls=False")
+    if (certificate is None) != (key is None):
+        raise UsageError(
+            f"a client certificate and its key go together; add the {'certificate' if key else 'key'}"
+        )
+    files.read_checked()
+    uses_tls = bool(tls) or has_files
+    if token is not None:
+        # The message leaves the token out, as gRPC's own would not.
+        if not isinstance(token, str) or not re.fullmatch(r"[!-~]{1,4096}", token := token.strip()):
+            raise UsageError("a token is one word of ASCII text, as `splitwire token add` prints it")
+        if not uses_tls and not _is_loopback(address):
+            raise UsageError(
+                f"the token would cross the network to {address} in the clear; "
+                "add --tls or --ca (in Python, tls=True or ca=)"
+            )
+    return Credentials(uses_tls, files.ca, files.certificate, files.key, token)
 
 
 def open_channel(
@@ -34,8 +69,9 @@ def open_channel(
     # Left to itself, gRPC trusts the list that it was released with.
     system_ca = ssl.get_default_verify_paths().cafile
     ca = credentials.ca or (Path(system_ca) if system_ca else None)
-    files = map(_content, (ca, credentials.key, credentials.certificate))
-    return grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(*files), options)
+    pems = TlsFiles(ca, credentials.certificate, credentials.key).read()
+    secured = grpc.ssl_channel_credentials(pems.ca, pems.key, pems.certificate)
+    return grpc.aio.secure_channel(target, secured, options)
 
 
 def new_stub(channel: grpc.aio.Channel, credentials: Credentials) -> rpc.SplitInferenceStub:
@@ -48,8 +84,9 @@ def new_stub(channel: grpc.aio.Channel, credentials: Credentials) -> rpc.SplitIn
     return stub
 
 
-def _content(path: Path | None) -> bytes | None:
+def _is_loopback(address: str) -> bool:
+    host = split_address(address)[0]
     try:
-        return path.read_bytes() if path else None
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

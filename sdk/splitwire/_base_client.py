@@ -13,6 +13,7 @@ from splitwire_common.errors import BundleMismatchError, FrameError, ServerError
 from splitwire_common.progress import no_progress
 from splitwire_common.runtimes.base import RuntimeOptions
 from splitwire_edge.cache import default_cache_dir
+from splitwire_edge.channels import checked_credentials
 from splitwire_edge.connection import Connection, ConnectionConfig
 from splitwire_edge.pipeline import Pipeline
 
@@ -50,6 +51,11 @@ class BaseClient:
         bundle: str | os.PathLike[str] | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         progress: Callable[[str, int, int], None] | None = None,
+        tls: bool | None = None,
+        ca: str | os.PathLike[str] | None = None,
+        certificate: str | os.PathLike[str] | None = None,
+        key: str | os.PathLike[str] | None = None,
+        token: str | None = None,
     ) -> None:
         """Connects when the `with` block starts, or else on first use.
 
@@ -67,6 +73,11 @@ class BaseClient:
             bundle: A local copy of the bundle. Then nothing is downloaded, and the server must have the same.
             cache_dir: Where the downloaded top net and its engines are kept.
             progress: Called during a download or build with the task, the work done and its total, or 0.
+            tls: Whether to use TLS. By default, only if one of the next three is given.
+            ca: The PEM file of the authority that signed the server's certificate. By default the system's.
+            certificate: This device's PEM certificate, for a server that asks for one.
+            key: That certificate's private key, as PEM and not encrypted.
+            token: This device's token, from `splitwire token add`. Beyond loopback it needs TLS.
         """
         self._window = window
         self._connection = Connection(
@@ -84,6 +95,7 @@ class BaseClient:
                 window=window,
                 cache_dir=default_cache_dir() if cache_dir is None else Path(cache_dir),
                 progress=progress or no_progress,
+                credentials=checked_credentials(address, tls, ca, certificate, key, token),
             )
         )
         # A forgotten client must not keep its stream and threads for ever.

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from splitwire._cli import demo, detect, doctor, edge, evaluate, export, inspect, serve, split, verify
+from splitwire._cli import demo, detect, doctor, edge, evaluate, export, inspect, serve, split, token, verify
 from splitwire._cli.console import ReportedError, print_error, start_logging
 from splitwire_common.errors import SplitwireError, UsageError
 
@@ -18,6 +18,7 @@ _COMMANDS = {
     "evaluate": evaluate,
     "export": export,
     "serve": serve,
+    "token": token,
     "detect": detect,
     "edge": edge,
     "doctor": doctor,

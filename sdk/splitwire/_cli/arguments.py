@@ -1,8 +1,15 @@
 """Arguments that several commands share, and the parsers of their values."""
 
 import argparse
+import os
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from splitwire_common.errors import UsageError
+
+if TYPE_CHECKING:
+    from splitwire_edge.channels import Credentials
 
 CLOUD_RUNTIMES = ("auto", "mxnet", "onnxruntime")
 
@@ -50,3 +57,41 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SHARE",
         help="the most multiply-adds that a chosen cut leaves to the edge (default: 0.35)",
     )
+
+
+def add_credential_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("credentials for --server")
+    group.add_argument("--tls", action="store_true", help="use TLS, which the next three imply")
+    group.add_argument(
+        "--ca",
+        type=Path,
+        metavar="FILE",
+        help="who signed the server's certificate (default: the system's CAs)",
+    )
+    group.add_argument("--certificate", type=Path, metavar="FILE", help="this device's certificate")
+    group.add_argument("--key", type=Path, metavar="FILE", help="that certificate's private key")
+    # No flag takes the token itself, since every user of a machine can see its command lines.
+    group.add_argument(
+        "--token-file",
+        type=Path,
+        metavar="FILE",
+        help="holds this device's token (default: $SPLITWIRE_TOKEN)",
+    )
+
+
+def credentials_from(args: argparse.Namespace) -> "Credentials":
+    """For `args.server`. Without one, the command starts its own server, which asks for nothing."""
+    from splitwire_common.files import read_text
+    from splitwire_edge.channels import Credentials, checked_credentials
+
+    if not args.server:
+        if args.tls or args.ca or args.certificate or args.key or args.token_file:
+            raise UsageError("--tls, --ca, --certificate, --key and --token-file go with --server")
+        return Credentials()
+    try:
+        token = read_text(args.token_file) if args.token_file else os.environ.get("SPLITWIRE_TOKEN") or None
+    except (OSError, ValueError) as error:
+        # Without the path, which may be the token itself, given by mistake.
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise UsageError(f"cannot read the file of --token-file: {cause}") from error
+    return checked_credentials(args.server, args.tls or None, args.ca, args.certificate, args.key, token)

@@ -5,7 +5,14 @@ import contextlib
 import logging
 from pathlib import Path
 
-from splitwire._cli.arguments import CLOUD_RUNTIMES, fraction, positive_integer, seconds
+from splitwire._cli.arguments import (
+    CLOUD_RUNTIMES,
+    add_credential_arguments,
+    credentials_from,
+    fraction,
+    positive_integer,
+    seconds,
+)
 from splitwire._cli.console import progress_bar
 from splitwire._cli.local_server import local_server
 from splitwire_common.errors import UsageError
@@ -61,6 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="for each frame's answer (default: 30)",
     )
+    add_credential_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -74,6 +82,7 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"the bundle's model is {args.bundle.stem!r}, not {args.model!r}; leave --model out")
     if args.server and args.runtime:
         raise UsageError("--runtime goes with --bundle; a running server has chosen its own")
+    credentials = credentials_from(args)
     entries = list_files(args.sources)
     gallery = Gallery(args.draw, (e for e in entries if isinstance(e, str))) if args.draw else None
     report = frames.print_json if args.json else frames.print_text
@@ -94,6 +103,11 @@ def run(args: argparse.Namespace) -> int:
             timeout_s=args.timeout,
             bundle=args.bundle,
             progress=progress,
+            tls=credentials.tls,
+            ca=credentials.ca,
+            certificate=credentials.certificate,
+            key=credentials.key,
+            token=credentials.token,
         )
         stack.enter_context(client)
         files_done = 0

@@ -1,0 +1,78 @@
+"""Reads certificates and keys, and names what is wrong with them. gRPC would only fail each handshake."""
+
+import codecs
+import ssl
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NoReturn
+
+from splitwire_common.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Pems:
+    ca: bytes | None
+    certificate: bytes | None
+    key: bytes | None = field(repr=False)
+
+
+@dataclass(frozen=True)
+class TlsFiles:
+    ca: Path | None
+    certificate: Path | None
+    key: Path | None
+
+    def read(self) -> Pems:
+        return Pems(_content(self.ca), _content(self.certificate), _content(self.key))
+
+    def read_checked(self) -> Pems:
+        """Raises UsageError unless the files are whole, and the key is the certificate's."""
+        pems = self.read()
+        try:
+            for path in (self.ca, self.certificate):
+                if path:
+                    _check_certificates(path)
+            if self.certificate and self.key:
+                _check_key(self.certificate, self.key)
+        except OSError as error:
+            raise UsageError(f"cannot read the TLS files: {error.strerror}") from error
+        # The ssl module takes only paths, so it may have checked other bytes than those that were read.
+        if self.read() != pems:
+            raise UsageError("the TLS files changed while they were read; try again")
+        return pems
+
+
+def _content(path: Path | None) -> bytes | None:
+    try:
+        # OpenSSL skips the byte-order mark of a file saved on Windows, and gRPC does not.
+        return path.read_bytes().removeprefix(codecs.BOM_UTF8) if path else None
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _check_certificates(path: Path) -> None:
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
+    except ssl.SSLError as error:
+        raise UsageError(
+            f"{path} holds no whole certificate. Give a PEM file, which has a line BEGIN CERTIFICATE."
+        ) from error
+
+
+def _check_key(certificate: Path, key: Path) -> None:
+    def refuse_to_prompt() -> NoReturn:
+        raise UsageError(f"the key {key} is encrypted. Decrypt it with `openssl pkey -in KEY -out NEW`.")
+
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, refuse_to_prompt)
+    except ssl.SSLError as error:
+        if error.reason in ("KEY_VALUES_MISMATCH", "KEY_TYPE_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
+            problem = (
+                f"the key {key} does not belong to the first certificate in {certificate}. "
+                "Give the key that it was issued for, and put intermediate certificates after it."
+            )
+        elif error.reason in ("EE_KEY_TOO_SMALL", "CA_KEY_TOO_SMALL", "CA_MD_TOO_WEAK"):
+            problem = f"{certificate} is too weak. Issue one with SHA-256, and P-256 or 2048-bit RSA keys."
+        else:
+            problem = f"{key} holds no whole private key. Give a PEM file, which has a line PRIVATE KEY."
+        raise UsageError(problem) from error

@@ -1,0 +1,44 @@
+"""Add, revoke and list the device tokens in the file that `serve --tokens` follows."""
+
+import argparse
+import logging
+from pathlib import Path
+
+from splitwire._cli.console import print_table
+
+logger = logging.getLogger(__name__)
+
+_ACTIONS = {
+    "add": "Make a token for a device, and print it this once. The device's other tokens stay valid.",
+    "revoke": "Remove a device's tokens. A running server then ends its streams.",
+    "list": "Show each token's device, the start of its hash, and when it was added.",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+    for name, summary in _ACTIONS.items():
+        action = actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        action.add_argument("file", type=Path, metavar="FILE", help="the token file")
+        if name != "list":
+            action.add_argument("device", metavar="DEVICE", help="its name, such as gate-7")
+        if name == "revoke":
+            action.add_argument("--keep-newest", action="store_true", help="to finish a rotation")
+
+
+def run(args: argparse.Namespace) -> int:
+    from splitwire_cloud.security.token_edits import add_token, read_tokens, revoke_tokens
+
+    if args.action == "add":
+        print(add_token(args.file, args.device))
+        logger.info("give this token to %s now; %s keeps only its hash", args.device, args.file)
+    elif args.action == "revoke":
+        count = revoke_tokens(args.file, args.device, args.keep_newest)
+        logger.info("revoked %d %s of %s", count, "token" if count == 1 else "tokens", args.device)
+    text = read_tokens(args.file)
+    if args.action == "list":
+        rows = [(entry.device, entry.sha256[:12], entry.added) for entry in text.entries]
+        print_table([("device", "hash", "added"), *rows], "<<<")
+    if text.bad_lines:
+        logger.warning("%s, and admits nobody", text.describe_bad_lines(args.file))
+    return 1 if text.bad_lines and args.action == "list" else 0
