@@ -19,11 +19,14 @@ _REMEDY = "Copy it again, or make it anew with `splitwire split`."
 class Bundle:
     """An open bundle. It keeps reading the same file even if another takes its path."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], *, name: str | None = None, read_from: str | None = None
+    ) -> None:
+        """`name` replaces the file's stem. With `read_from`, a copy, `path` is only what errors say."""
         self.path = Path(path)
-        self.name = self.path.stem.encode(errors="replace").decode()
+        self.name = model_name(self.path.stem) if name is None else name
         try:
-            self._archive = zipfile.ZipFile(self.path)
+            self._archive = zipfile.ZipFile(read_from or self.path)
         except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
             raise BundleError(f"cannot open the bundle {self.path}: {error.strerror}") from error
         except _ARCHIVE_ERRORS as error:
@@ -71,6 +74,11 @@ class Bundle:
 
     def _damaged(self, problem: str) -> BundleError:
         return BundleError(f"the bundle {self.path} is damaged: {problem}. {_REMEDY}")
+
+
+def model_name(file_name: str) -> str:
+    """A file's name may hold bytes that are not UTF-8, which no message can carry."""
+    return file_name.encode(errors="replace").decode()
 
 
 def is_bundle(path: Path) -> bool:
