@@ -8,7 +8,6 @@ import io
 import itertools
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -25,7 +24,7 @@ import numpy as np
 from PIL import Image
 
 from splitwire_edge.video import decode_video
-from tests.assets import ROOT, unavailable
+from tests.programs import program
 
 _START_TIMEOUT_S = 20
 
@@ -58,9 +57,7 @@ class RtspCamera:
     """
 
     def __init__(self, pictures, *, fps=25, username=None, password=None, digest=False, key_interval=5):
-        self._program = shutil.which("mediamtx") or shutil.which(ROOT / ".venv-mediamtx/bin/mediamtx")
-        if not self._program:
-            unavailable("mediamtx is not on the PATH; .ci/run installs it")
+        self._program = program("mediamtx")
         self.port, self._rtmp_port = free_port(), free_port()
         self.bare_url = f"rtsp://127.0.0.1:{self.port}/stream"
         self.rtmp_url = f"rtmp://127.0.0.1:{self._rtmp_port}/stream"
