@@ -5,21 +5,21 @@ import ipaddress
 import os
 import socket
 
+from splitwire_cloud.config import SecurityConfig, ServerConfig
 from splitwire_common.errors import ListenError, UsageError
 from splitwire_common.wire.settings import split_address
 
 
-def check_listen_address(address: str, insecure: bool) -> None:
+def check_listen_address(config: ServerConfig) -> None:
+    address = config.listen
     host, port = split_address(address)
     try:
         candidates = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
     except (socket.gaierror, UnicodeError) as error:
         raise ListenError(f"cannot listen on {address}: the host name is unknown") from error
-    if not insecure and not all(ipaddress.ip_address(found[4][0]).is_loopback for found in candidates):
-        raise UsageError(
-            f"on {address}, anyone who can reach this machine could use and download the models, and frames "
-            "would travel unencrypted. Add --insecure if the network is trusted, or put a TLS proxy in front."
-        )
+    is_loopback = all(ipaddress.ip_address(found[4][0]).is_loopback for found in candidates)
+    if not is_loopback and not config.insecure:
+        _check_is_protected(address, config.security)
     failures = []
     for family, kind, protocol, _, endpoint in candidates:
         try:
@@ -37,3 +37,18 @@ def check_listen_address(address: str, insecure: bool) -> None:
             failures.append(error)
     if len(failures) == len(candidates):
         raise ListenError(f"cannot listen on {address}: {failures[0].strerror}") from failures[0]
+
+
+def _check_is_protected(address: str, security: SecurityConfig) -> None:
+    dangers, remedies = [], []
+    if not security.tls_cert:
+        dangers.append(f"{'frames and tokens' if security.tokens else 'frames'} would travel unencrypted")
+        remedies.append("--tls-cert with --tls-key")
+    if not (security.tokens or security.tls_client_ca):
+        dangers.append("anyone who can reach this machine could use and download the models")
+        remedies.append("--tokens or --tls-client-ca")
+    if dangers:
+        raise UsageError(
+            f"on {address}, {', and '.join(dangers)}. Add {', and '.join(remedies)}. "
+            "Add --insecure instead if the network is trusted, or a proxy in front sees to this."
+        )
