@@ -6,7 +6,20 @@ import os
 import sys
 from collections.abc import Sequence
 
-from splitwire._cli import demo, detect, doctor, edge, evaluate, export, inspect, serve, split, token, verify
+from splitwire._cli import (
+    bench,
+    demo,
+    detect,
+    doctor,
+    edge,
+    evaluate,
+    export,
+    inspect,
+    serve,
+    split,
+    token,
+    verify,
+)
 from splitwire._cli.console import ReportedError, print_error, start_logging
 from splitwire_common.errors import SplitwireError, UsageError
 
@@ -19,6 +32,7 @@ _COMMANDS = {
     "export": export,
     "serve": serve,
     "token": token,
+    "bench": bench,
     "detect": detect,
     "edge": edge,
     "doctor": doctor,

@@ -1,0 +1,1 @@
+"""The load generator behind `splitwire bench`. docs/bench.md describes it."""
