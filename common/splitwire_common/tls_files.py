@@ -1,12 +1,21 @@
 """Reads certificates and keys, and names what is wrong with them. gRPC would only fail each handshake."""
 
+import base64
 import codecs
+import re
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
 from splitwire_common.errors import UsageError
+
+# OpenSSL takes these keys and gRPC's TLS does not. Each is known by how a certificate's DER introduces it.
+_UNUSABLE_KEYS = {
+    "an Ed25519": bytes.fromhex("302a300506032b6570032100"),
+    "an Ed448": bytes.fromhex("3043300506032b6571033a00"),
+    "a P-521": bytes.fromhex("06072a8648ce3d020106052b81040023"),
+}
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,8 @@ class TlsFiles:
         # The ssl module takes only paths, so it may have checked other bytes than those that were read.
         if self.read() != pems:
             raise UsageError("the TLS files changed while they were read; try again")
+        if self.certificate and pems.certificate:
+            _check_key_type(self.certificate, pems.certificate)
         return pems
 
 
@@ -57,6 +68,13 @@ def _check_certificates(path: Path) -> None:
         raise UsageError(
             f"{path} holds no whole certificate. Give a PEM file, which has a line BEGIN CERTIFICATE."
         ) from error
+
+
+def _check_key_type(path: Path, pem: bytes) -> None:
+    first = re.search(rb"-----BEGIN CERTIFICATE-----([^-]+)-----END", pem)
+    for name, mark in _UNUSABLE_KEYS.items():
+        if first and mark in base64.b64decode(first[1]):
+            raise UsageError(f"{path} has {name} key, which gRPC cannot use. Use P-256, P-384 or RSA.")
 
 
 def _check_key(certificate: Path, key: Path) -> None:

@@ -56,13 +56,16 @@ class Security:
         while True:
             await asyncio.sleep(POLL_S)
             try:
-                if self._tokens and await asyncio.to_thread(self._tokens.refresh):
+                if await asyncio.to_thread(self._refresh):
                     on_change()
-                if self._certificates:
-                    await asyncio.to_thread(self._certificates.refresh)
             except Exception:
                 # If this task ended, no later revocation would take effect.
                 logger.exception("cannot apply a change to the tokens or certificates")
+
+    def _refresh(self) -> bool:
+        if self._certificates:
+            self._certificates.refresh()
+        return self._tokens is not None and self._tokens.refresh()
 
     def _token_holder(self, context: Context) -> str | None:
         token = bearer_token(context.invocation_metadata())
@@ -72,6 +75,7 @@ class Security:
 def _certificate_name(context: Context) -> str | None:
     properties = context.auth_context()
     for kind in ("x509_common_name", "x509_subject_alternative_name"):
-        for name in properties.get(kind, ()):
+        # gRPC reports a missing common name as an empty one.
+        for name in filter(None, properties.get(kind, ())):
             return printable(name.decode(errors="replace"))[:_MAX_NAME_LENGTH]
     return None

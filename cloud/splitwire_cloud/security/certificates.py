@@ -17,7 +17,9 @@ class Certificates:
         self._problem: str | None = None
         self._newest = self._handed_over = _configuration(self._in_use)
         self.credentials = grpc.dynamic_ssl_server_credentials(
-            self._newest, self._fetch, require_client_authentication=files.ca is not None
+            self._newest,
+            self._fetch,  # type: ignore[arg-type]  # The stubs forget that None means no change.
+            require_client_authentication=files.ca is not None,
         )
 
     def refresh(self) -> None:
