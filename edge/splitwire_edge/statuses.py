@@ -27,7 +27,8 @@ def error_from_status(address: str, error: grpc.aio.AioRpcError) -> errors.Split
     if code == _Code.UNAVAILABLE and re.search(_HANGS_UP, details):
         return errors.ServerUnavailableError(
             f"cannot reach the server at {address} (it hangs up at once). "
-            "It may want TLS or a client certificate, or be a proxy with no server behind it."
+            "It may want TLS or a client certificate (unexpired, and from its CA), "
+            "or be a proxy with no server behind it."
         )
     if code in _TRANSIENT:
         return unreachable(address, _cause(details))

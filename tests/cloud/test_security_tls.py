@@ -60,7 +60,7 @@ def test_only_a_valid_certificate_of_the_client_ca_gets_in(squares, ours, theirs
         assert problem_with(address, **ours.for_device()) == ""
         assert "client certificate" in problem_with(address, ca=ours.ca)
         assert "client certificate" in problem_with(address, **theirs.for_device() | {"ca": ours.ca})
-        assert "certificate" in problem_with(address, **ours.for_device(**EXPIRED))
+        assert "expired" in problem_with(address, **ours.for_device(**EXPIRED))
         assert "TLS" in problem_with(address)
 
 
