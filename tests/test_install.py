@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import venv
@@ -12,7 +13,8 @@ from PIL import Image
 
 from tests.assets import ROOT
 from tests.detr_support import detr_checkpoint
-from tests.graphs import scene
+from tests.fitted_support import fitted_square_finder
+from tests.graphs import cell_box, scene
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 
@@ -47,19 +49,22 @@ def test_the_demo_runs(origin, wheel, tmp_path):
     assert "person" in result.stdout.split()
 
 
-def resolve_for_jetpack_6(*arguments):
-    """Wheels only. Unlike pip, uv evaluates environment markers for the target."""
-    target = ["--python-version=3.10", "--python-platform=aarch64-manylinux_2_35", "--only-binary=:all:"]
-    uv = [Path(sys.executable).with_name("uv"), "pip", "compile", "--python", sys.executable]
+def uv_pip(command, *arguments, python=sys.executable):
     # uv does not read pip's settings.
     index = {"UV_DEFAULT_INDEX": os.environ["PIP_INDEX_URL"]} if "PIP_INDEX_URL" in os.environ else {}
     return subprocess.run(
-        [*uv, "--quiet", "--no-annotate", "--no-header", *target, *arguments, "pyproject.toml"],
+        [Path(sys.executable).with_name("uv"), "pip", command, "--python", python, *arguments],
         cwd=ROOT,
         env=index | dict(os.environ),
         capture_output=True,
         text=True,
     )
+
+
+def resolve_for_jetpack_6(*arguments):
+    """Wheels only. Unlike pip, uv evaluates environment markers for the target."""
+    target = ["--python-version=3.10", "--python-platform=aarch64-manylinux_2_35", "--only-binary=:all:"]
+    return uv_pip("compile", "--quiet", "--no-annotate", "--no-header", *target, *arguments, "pyproject.toml")
 
 
 @pytest.mark.parametrize("pins", [[], ["--constraint=constraints.txt"]], ids=["newest", "pinned"])
@@ -88,3 +93,60 @@ def test_the_base_install_is_a_client_and_names_the_extras(wheel, squares, squar
     assert "'cloud' extra" in run("serve", squares).stderr
     assert "'splitter' extra" in run("inspect", squares.with_suffix(".onnx")).stderr
     assert "'demo' extra" in run("demo").stderr
+
+
+SERVE_A_FRAME = """
+import json, subprocess, sys
+import grpc, numpy, splitwire
+from splitwire_cloud.oip import SERVICE_NAME, open_inference_pb2 as pb
+
+bundle, picture, *triton = sys.argv[1:]
+content = open(picture, "rb").read()
+command = [sys.executable, "-m", "splitwire", "serve", bundle, "--listen=127.0.0.1:0", "--until-stdin-closes"]
+with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
+    address = server.stdout.readline().strip()
+    with splitwire.Client(address) as client:
+        split = client.detect(content).boxes
+    if triton:
+        import tritonclient.grpc
+        image = tritonclient.grpc.InferInput("image", [1], "BYTES")
+        image.set_data_from_numpy(numpy.array([content], object))
+        whole = tritonclient.grpc.InferenceServerClient(address).infer("", [image]).as_numpy("boxes")
+    else:
+        image = dict(name="image", datatype="BYTES", shape=[1], contents={"bytes_contents": [content]})
+        infer = grpc.insecure_channel(address).unary_unary(f"/{SERVICE_NAME}/ModelInfer")
+        reply = infer(pb.ModelInferRequest(inputs=[image]).SerializeToString(), timeout=60)
+        whole = numpy.frombuffer(pb.ModelInferResponse.FromString(reply).raw_output_contents[2], "<f4")
+print(json.dumps([boxes.reshape(-1, 4).round().tolist() for boxes in (split, whole)]))
+"""
+
+
+@pytest.mark.parametrize("setting", ["lowest", "tritonclient"])
+def test_the_server_runs_on_its_lowest_versions_and_beside_tritonclient(setting, wheel, tmp_path):
+    venv.create(tmp_path / "env", symlinks=True)
+    python = tmp_path / "env/bin/python"
+    if setting == "lowest":
+        # Only what pyproject.toml itself lists counts as direct, not what a wheel asks for.
+        others = [
+            "--resolution=lowest-direct",
+            "--only-binary=:all:",
+            "-r",
+            "pyproject.toml",
+            "--extra=cloud",
+        ]
+    else:
+        others = ["tritonclient[grpc]"]
+    installed = uv_pip("install", f"{wheel}[cloud]", *others, python=python)
+    assert installed.returncode == 0, installed.stderr
+    if setting == "lowest":
+        floors = re.findall(r'"((?:grpcio|protobuf)[\w-]*)>=([\d.]+)', (ROOT / "pyproject.toml").read_text())
+        assert len(floors) == 4
+        assert {"==".join(floor) for floor in floors} <= set(uv_pip("freeze", python=python).stdout.split())
+
+    Image.fromarray(scene(red=5)).save(tmp_path / "a.png")
+    arguments = [fitted_square_finder(tmp_path), "a.png", *(["triton"] if setting == "tritonclient" else [])]
+    result = subprocess.run(
+        [python, "-c", SERVE_A_FRAME, *arguments], cwd=tmp_path, capture_output=True, text=True, timeout=600
+    )
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout) == [[cell_box(5)]] * 2

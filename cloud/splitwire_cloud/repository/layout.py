@@ -1,5 +1,6 @@
 """What the paths hold at one moment. Everything here blocks, and nothing opens a bundle."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,7 +37,7 @@ class Source:
 class Layout:
     def __init__(self, paths: Sequence[Path]) -> None:
         # Decided once, so that a folder which vanishes for a moment does not become a bundle.
-        self._folders = [path for path in dict.fromkeys(paths) if path.is_dir()]
+        self._folders = [path for path in dict.fromkeys(paths) if os.path.isdir(path)]  # noqa: PTH112
         self._bundles: dict[str, Path] = {}
         for path in paths:
             if path in self._folders:

@@ -26,13 +26,19 @@ class Model:
         self.source = source
         self.default: str | None = None
         self._keep_versions = keep_versions
+        # The label that the `default` file names.
+        self._wanted = source.default
         self._files: dict[Path, _File] = {}
         # Digests, the oldest first.
         self._overwritten: list[str] = []
 
     def observe(self, source: Source | None, now: float, *, is_first_scan: bool = False) -> list[Path]:
         """Gives the files to load. A change counts once two scans agree, so no copy is caught half done."""
-        self.source = source or self.source
+        if source:
+            # Editors take a file away for a moment when they save it, which must not undo a rollback.
+            if source.default is not None or self.source.default is None:
+                self._wanted = source.default
+            self.source = source
         stamps = source.files if source else {}
         for path in self._files.keys() - stamps.keys():
             if self._files[path].seen is None:
@@ -60,7 +66,7 @@ class Model:
 
     def settle(self) -> None:
         """Chooses the default. The running one stays until another can take over."""
-        labelled, wanted = self._labelled(), self.source.default
+        labelled, wanted = self._labelled(), self._wanted
         chosen = next(reversed(labelled.values()), None) if wanted is None else labelled.get(wanted)
         self.default = chosen or self.default
         in_files = {file.digest for file in self._files.values()}

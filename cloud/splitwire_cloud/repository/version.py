@@ -36,8 +36,8 @@ class PrivateCopy:
     """A bundle that stays whole whatever happens to the user's file. Making one blocks."""
 
     def __init__(self, path: Path, name: str) -> None:
-        if path.exists() and not path.is_file():
-            # Opening a pipe would wait for ever.
+        # Opening a pipe would wait for ever. Path's own tests raise where permission is denied.
+        if os.path.exists(path) and not os.path.isfile(path):  # noqa: PTH110, PTH113
             raise BundleError(f"cannot open the bundle {path}: it is not a regular file")
         # What is cut short shows at once, without being copied.
         Bundle(path).close()
