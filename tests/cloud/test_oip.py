@@ -21,9 +21,11 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from splitwire_cloud.oip import SERVICE_NAME, open_inference_pb2
 from splitwire_cloud.replica import Replica
+from splitwire_cloud.security.token_edits import add_token
 from splitwire_common import errors
 from splitwire_common.bundle import Bundle
 from tests.assets import ROOT
+from tests.certificates import Authority
 from tests.graphs import cell_box, rewritten, scene, square_finder
 from tests.programs import program
 from tests.servers import server
@@ -261,6 +263,18 @@ def test_each_failure_has_its_status(error, code, details, wait_ms, channel, mon
     status = failure(channel, request())
     assert (status.code(), status.details()) == (code, details)
     assert dict(status.trailing_metadata()).get("grpc-retry-pushback-ms") == wait_ms
+
+
+def test_tritonclient_works_with_tls_and_a_token(squares, tmp_path):
+    authority, token = Authority(tmp_path), add_token(tmp_path / "tokens", "gate")
+    with (
+        server(squares, security=authority.for_server(tokens=tmp_path / "tokens")) as address,
+        triton.InferenceServerClient(address, ssl=True, root_certificates=str(authority.ca)) as client,
+    ):
+        result = infer(client, model="squares", headers={"authorization": f"Bearer {token}"})
+        assert result.as_numpy("boxes").tolist() == [cell_box(5)]
+        with pytest.raises(triton.InferenceServerException, match="UNAUTHENTICATED"):
+            infer(client, model="squares")
 
 
 def test_our_messages_are_the_published_ones():
