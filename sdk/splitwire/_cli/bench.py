@@ -129,8 +129,8 @@ def _print_report(recording: "Recording", report: "Report") -> None:
         ("goodput", f"{report.goodput_fps:,.1f} frames/s"),
         ("frames", f"{report.offered:,}: {', '.join(outcomes)}"),
         ("latency, ms", _latency(report.latency_ms)),
-        ("  first third", _latency(report.first_third_latency_ms)),
-        ("  last third", _latency(report.last_third_latency_ms)),
+        ("in the first third", _latency(report.first_third_latency_ms)),
+        ("in the last third", _latency(report.last_third_latency_ms)),
         ("server, mean ms", ", ".join(stages) or "no frame was answered"),
         (
             "bytes",
