@@ -1,0 +1,86 @@
+# One machine: HAProxy, replicas, Prometheus and Grafana. docs/deploy.md says how to start it.
+name: splitwire
+
+x-confined: &confined
+  restart: unless-stopped
+  read_only: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  logging:
+    driver: local
+
+services:
+  server:
+    <<: *confined
+    image: splitwire-server:0.1.0
+    build:
+      context: ../..
+      dockerfile: deploy/cloud/Dockerfile
+    command:
+      - serve
+      - /models
+      - --listen=0.0.0.0:50051
+      - --metrics-listen=0.0.0.0:9464
+      - --tls-cert=/etc/splitwire/tls/tls.crt
+      - --tls-key=/etc/splitwire/tls/tls.key
+      - --tokens=/etc/splitwire/tokens/tokens
+      - --log-format=json
+      - --stream-lifetime=300
+      - --drain=20
+      - --workers=${WORKERS:-1}
+      - --threads=1
+    # It must be able to read the key and the tokens.
+    user: ${SERVER_USER:-1000:1000}
+    init: true
+    stop_grace_period: 40s
+    deploy:
+      replicas: ${REPLICAS:-2}
+    volumes:
+      # Folders: a mounted file would go on showing the old one after it is replaced.
+      - ${SPLITWIRE_DATA:?name the folder that holds models, tls and tokens}/models:/models:ro
+      - ${SPLITWIRE_DATA:?}/tls:/etc/splitwire/tls:ro
+      - ${SPLITWIRE_DATA:?}/tokens:/etc/splitwire/tokens:ro
+      # On disk, since it holds a copy of every bundle.
+      - /tmp
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:9464/ready', timeout=3)"]
+      interval: 10s
+      timeout: 5s
+      start_period: 5m
+
+  proxy:
+    <<: *confined
+    image: haproxy:2.6
+    environment:
+      REPLICA_NAME: server
+    ports: ["${LISTEN:-127.0.0.1:50051}:50051"]
+    # With the only proxy stopping, streams have nowhere to move to, so it does not wait for them.
+    stop_signal: SIGTERM
+    volumes: ["./haproxy:/usr/local/etc/haproxy:ro"]
+
+  prometheus:
+    <<: *confined
+    image: prom/prometheus:v3.5.0
+    ports: ["127.0.0.1:9090:9090"]
+    volumes: ["./prometheus:/etc/prometheus:ro", "prometheus:/prometheus"]
+
+  grafana:
+    <<: *confined
+    image: grafana/grafana:12.1.0
+    environment:
+      GF_SECURITY_ADMIN_PASSWORD: ${GRAFANA_PASSWORD:?choose a password for Grafana's admin}
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
+      GF_ANALYTICS_CHECK_FOR_PLUGIN_UPDATES: "false"
+      GF_NEWS_NEWS_FEED_ENABLED: "false"
+      GF_PLUGINS_PREINSTALL_DISABLED: "true"
+    ports: ["127.0.0.1:3000:3000"]
+    tmpfs: [/tmp]
+    volumes:
+      - ./grafana/provisioning:/etc/grafana/provisioning:ro
+      - ./grafana/dashboards:/etc/grafana/dashboards:ro
+      - grafana:/var/lib/grafana
+
+volumes:
+  grafana:
+  prometheus:
