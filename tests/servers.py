@@ -8,7 +8,8 @@ import threading
 import time
 
 from splitwire import _loop
-from splitwire_cloud.server import ServerConfig, serving
+from splitwire_cloud.config import ServerConfig
+from splitwire_cloud.server import serving
 
 
 def run_cli(*arguments, **options):
@@ -17,9 +18,9 @@ def run_cli(*arguments, **options):
 
 
 @contextlib.contextmanager
-def server(*bundles, listen="127.0.0.1:0", runtime="onnxruntime", **config):
+def server(*bundles, listen="127.0.0.1:0", runtime="onnxruntime", workers=0, **config):
     """In this process, which starts far sooner than a new one. Gives the address."""
-    running = serving(bundles, ServerConfig(listen=listen, runtime=runtime, **config))
+    running = serving(bundles, ServerConfig(listen=listen, runtime=runtime, workers=workers, **config))
     address = _loop.submit(running.__aenter__()).result()
     try:
         yield address

@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from splitwire_common.limits import DEFAULT_MAX_MESSAGE_BYTES
-from splitwire_common.runtimes.base import RuntimeOptions
+from splitwire_common.limits import DEFAULT_MAX_MESSAGE_BYTES, MIB
 from splitwire_common.wire.settings import DEFAULT_ADDRESS, KEEPALIVE, Keepalive
 
 
@@ -27,10 +26,13 @@ class ServerConfig:
 
     runtime: str = "auto"
     # The workers take turns at them.
-    devices: tuple[RuntimeOptions, ...] = (RuntimeOptions(),)
+    devices: tuple[str, ...] = ("cpu",)
+    # For each net. By default the workers share all cores but one.
+    threads: int | None = None
     # 0 runs the nets in the server's own process.
     workers: int = 1
-    worker_timeout_s: float = 60
+    # For a batch, beyond ten times what it usually takes.
+    worker_timeout_s: float = 15
     # How many overwritten versions of each model stay loaded.
     keep_versions: int = 2
 
@@ -39,6 +41,7 @@ class ServerConfig:
     max_queue_s: float = 1
     window: int = 8
     max_message_bytes: int = DEFAULT_MAX_MESSAGE_BYTES
+    max_history_bytes: int = 2000 * MIB
     max_streams: int = 4096
     # These two for each device.
     max_device_streams: int = 64

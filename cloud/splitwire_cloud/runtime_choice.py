@@ -17,7 +17,9 @@ logger = logging.getLogger(__name__)
 RUNTIMES: dict[str, type[Runtime]] = {kind.name: kind for kind in (MxnetRuntime, OnnxRuntime)}
 
 
-def open_cloud_runtime(name: str, bundle: Bundle, net: Net, options: RuntimeOptions) -> Runtime:
+def open_cloud_runtime(
+    name: str, bundle: Bundle, net: Net, options: RuntimeOptions, title: str = "bottom net"
+) -> Runtime:
     """'auto' may take another runtime, but never another device."""
     refusals: dict[str, RuntimeUnavailableError] = {}
     for candidate in RUNTIMES if name == "auto" else [name]:
@@ -29,9 +31,7 @@ def open_cloud_runtime(name: str, bundle: Bundle, net: Net, options: RuntimeOpti
         reason = "it is installed and can run this net" if name == "auto" else "as asked"
         for other, refusal in refusals.items():
             reason = f"not {other}, because: {'. '.join(_problems(refusal))}"
-        logger.info(
-            "%s: the bottom net runs in %s on %s (%s)", bundle.name, candidate, options.device, reason
-        )
+        logger.info("%s: the %s runs in %s on %s (%s)", bundle.name, title, candidate, options.device, reason)
         return runtime
     problems = [problem for refusal in refusals.values() for problem in _problems(refusal)]
     if options.gpu_index is not None:

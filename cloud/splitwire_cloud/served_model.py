@@ -1,136 +1,165 @@
-"""A bundle as the server runs it: decode, bottom net and head, each on its own thread."""
+"""A model as the server's own process knows it. It follows prediction chains, and workers do the rest."""
 
-import functools
+import asyncio
 import logging
+import math
+import os
 import time
+from dataclasses import dataclass
 
-from splitwire_cloud.histories import Histories
-from splitwire_cloud.runtime_choice import open_cloud_runtime
-from splitwire_common.bundle import Bundle
-from splitwire_common.codecs import Codec
-from splitwire_common.codecs.bitstream import History, MissingReferenceError
-from splitwire_common.codecs.packing import pack
-from splitwire_common.errors import FrameError, FrameTooLargeError, TensorError, UsageError
-from splitwire_common.heads import Postprocessor
-from splitwire_common.limits import DEFAULT_MAX_MESSAGE_BYTES
-from splitwire_common.runtimes.base import RuntimeOptions
-from splitwire_common.stage import RuntimeStage, Stage
-from splitwire_common.tensors import Tensors
+from splitwire_cloud.devices import Devices
+from splitwire_cloud.fair_queue import Net
+from splitwire_cloud.histories import Histories, HistoryBudget
+from splitwire_cloud.metrics import Metrics
+from splitwire_cloud.repository import Version
+from splitwire_cloud.scheduler import Scheduler
+from splitwire_cloud.workers.calls import FrameTask, ImageTask, Outcome, image_route
+from splitwire_common.codecs import FITTED_PART, Codec
+from splitwire_common.codecs.bitstream import History, Plane
+from splitwire_common.detections import Detections
+from splitwire_common.errors import ImageError, OverloadedError, SplitwireError, TensorError, UsageError
+from splitwire_common.threads import LargeStackExecutor
 from splitwire_common.wire import inference_pb2 as pb
 from splitwire_common.wire import messages
 
 logger = logging.getLogger(__name__)
 
-# Room in a reply for what surrounds its tensors.
-_ENVELOPE_BYTES = 256
+_DECODERS = min(8, os.cpu_count() or 1)
+_MAX_DECODING = 64 * _DECODERS
+_Code = pb.FrameError
+# The edge mends these by itself, and under load they would drown the log.
+_ROUTINE = (_Code.CODE_KEY_FRAME_NEEDED, _Code.CODE_OVERLOADED, _Code.CODE_EXPIRED)
+
+
+@dataclass(frozen=True)
+class Caller:
+    device: str
+    timeout_s: float | None
+    histories: Histories
+
+
+class Shared:
+    """What all models use."""
+
+    def __init__(
+        self, scheduler: Scheduler, devices: Devices, metrics: Metrics, max_history_bytes: int
+    ) -> None:
+        self.scheduler, self.devices, self.metrics = scheduler, devices, metrics
+        self.budget = HistoryBudget(max_history_bytes)
+        self.decoders, self.decoding = LargeStackExecutor(_DECODERS, "splitwire-decode"), 0
 
 
 class ServedModel:
-    def __init__(self, bundle: Bundle) -> None:
-        manifest = bundle.manifest
-        self.bundle = bundle
-        self.packed_manifest = pack(bundle.manifest_bytes)
-        self._codecs = [Codec(manifest, route, bundle) for route in manifest.routes]
+    def __init__(self, version: Version, shared: Shared) -> None:
+        """Blocks, since it loads the codec."""
+        self.name, self._shared, self._manifest = version.name, shared, version.bundle.manifest
+        manifest = self._manifest
+        self._codecs = [Codec(manifest, route, version.bundle) for route in manifest.routes]
         # The most that one takes on any route.
-        self._history_bytes = 0
-        outputs = manifest.cuts[0].bottom.outputs
-        self._postprocess = Postprocessor(manifest.spec, outputs) if manifest.spec.head else None
-        self._decode, self._head = Stage("decode"), Stage("head")
-        self._bottoms = [RuntimeStage("bottom") for _ in manifest.cuts]
-
-    async def open(self, runtime: str, options: RuntimeOptions) -> None:
-        """Returns once every codec and bottom net is loaded and warm."""
-        # Edges download files that the server itself never runs, so all of them are checked now.
-        await self._decode.run(self.bundle.verify)
-        for codec in self._codecs:
-            await self._decode.run(functools.partial(codec.warm_up, decoder=True))
-            self._history_bytes = max(self._history_bytes, await self._decode.run(codec.history_bytes))
-        for stage, cut in zip(self._bottoms, self.bundle.manifest.cuts, strict=True):
-            await stage.open(functools.partial(open_cloud_runtime, runtime, self.bundle, cut.bottom, options))
+        self._history_bytes = max(codec.history_bytes() for codec in self._codecs)
+        self._nets = [
+            Net(self.name, version.digest, n, cut.bottom.batchable) for n, cut in enumerate(manifest.cuts)
+        ]
+        self._logged_at = -math.inf
 
     def new_histories(self) -> Histories:
-        return Histories(self._codecs, self._history_bytes)
+        return Histories(self._codecs, self._history_bytes, self._shared.budget)
 
-    async def answer(self, frame: pb.Frame, histories: Histories) -> pb.Result:
+    async def answer(self, frame: pb.Frame, caller: Caller) -> pb.Result:
         """Whatever goes wrong becomes this frame's error. A chain is decoded in the order of the calls."""
-        start = time.perf_counter()
-        timings_ms: dict[str, float] = {}
+        start, timings_ms = time.monotonic(), dict[str, float]()
         try:
-            result = await self._infer(frame, histories, timings_ms)
+            outcome = await self._infer(frame, caller, start + (caller.timeout_s or math.inf), timings_ms)
+            assert isinstance(outcome.value, bytes)
+            result = pb.Result.FromString(outcome.value)
+            for stage, ms in outcome.timings_ms.items():
+                timings_ms[stage] = timings_ms.get(stage, 0) + ms
         except Exception as error:
-            logger.log(
-                # The edge mends this by itself.
-                logging.DEBUG if isinstance(error, MissingReferenceError) else logging.WARNING,
-                "%s: frame %d failed: %s",
-                self.bundle.name,
-                frame.id,
-                error,
-                exc_info=not isinstance(error, FrameError),
-            )
+            if not isinstance(error, SplitwireError):
+                logger.exception("%s: frame %d failed", self.name, frame.id)
             result = pb.Result(error=messages.error_to_wire(error))
-        timings_ms["queue"] = max(0.0, (time.perf_counter() - start) * 1000 - sum(timings_ms.values()))
+        except asyncio.CancelledError:
+            self._shared.metrics.abandoned(self.name)
+            raise
+        self._account(caller.device, result.error, start, timings_ms)
         result.frame_id = frame.id
         result.timings.CopyFrom(messages.timings_to_wire(timings_ms))
         return result
 
-    def close(self) -> None:
-        for stage in (self._decode, *self._bottoms, self._head):
-            stage.close()
+    async def detect(self, task: ImageTask, device: str, timeout_s: float | None) -> Detections:
+        start, shared, outcome = time.monotonic(), self._shared, Outcome()
+        try:
+            shared.devices.count_frame(device)
+            net = self._nets[image_route(self._manifest).cut]
+            outcome = await shared.scheduler.run(net, device, task, start + (timeout_s or math.inf))
+            if isinstance(outcome.value, SplitwireError):
+                raise outcome.value
+        except SplitwireError as error:
+            cause = TensorError(str(error)) if isinstance(error, ImageError | UsageError) else error
+            self._account(device, messages.error_to_wire(cause), start, outcome.timings_ms)
+            raise
+        except asyncio.CancelledError:
+            shared.metrics.abandoned(self.name)
+            raise
+        assert isinstance(outcome.value, Detections)
+        self._account(device, pb.FrameError(), start, outcome.timings_ms)
+        return outcome.value
 
-    async def _infer(self, frame: pb.Frame, histories: Histories, timings_ms: dict[str, float]) -> pb.Result:
-        # Nothing may be awaited before the frame is in the decoder's queue, or another could pass it.
-        routes = self.bundle.manifest.routes
+    async def _infer(
+        self, frame: pb.Frame, caller: Caller, expires_at: float, timings_ms: dict[str, float]
+    ) -> Outcome:
+        routes, followed = self._manifest.routes, None
         if frame.route >= len(routes):
             raise TensorError(f"the frame names route {frame.route}, but the bundle has {len(routes)} routes")
-        route = routes[frame.route]
-        min_score = frame.min_score if frame.HasField("min_score") else None
-        nms_iou = frame.nms_iou if frame.HasField("nms_iou") else None
-        history = histories.of(frame.route, frame.chain)
+        self._shared.devices.count_frame(caller.device)
+        if frame.chain and routes[frame.route].fit:
+            # Nothing may be awaited before this, or another frame could pass.
+            async with caller.histories.turn:
+                followed = await self._follow(
+                    frame, caller.histories.of(frame.route, frame.chain), timings_ms
+                )
+            next(part for part in frame.parts if part.name == FITTED_PART).data = b""
+        task = FrameTask(frame.SerializeToString(), followed)
+        return await self._shared.scheduler.run(
+            self._nets[routes[frame.route].cut], caller.device, task, expires_at
+        )
 
-        def decode(frame: pb.Frame) -> Tensors:
-            crossing = _decode(self._codecs[frame.route], frame, history)
-            # Only now, since the chain's next frame is predicted from this one even if it is refused.
-            for name, value in (("min_score", min_score), ("nms_iou", nms_iou)):
-                if value is not None and not 0 <= value <= 1:
-                    raise TensorError(f"{name} must be between 0 and 1, not {value}")
-            return crossing
+    async def _follow(
+        self, frame: pb.Frame, history: History | None, timings_ms: dict[str, float]
+    ) -> list[Plane]:
+        """Before the queue, which may drop the frame: the chain's next one is predicted from it either way."""
+        shared = self._shared
+        if shared.decoding >= _MAX_DECODING:
+            raise OverloadedError("the server's decoders are overloaded; try again in 1 s", 1)
 
-        def reply(outputs: Tensors) -> pb.Result:
-            if self._postprocess is None or frame.raw:
-                return _raw_result(outputs)
-            return pb.Result(
-                detections=messages.detections_to_wire(self._postprocess(outputs, min_score, nms_iou))
+        def follow() -> list[Plane]:
+            start = time.perf_counter()
+            try:
+                return self._codecs[frame.route].follow(messages.parts_by_name(frame), frame.level, history)
+            except (TensorError, UsageError) as error:
+                # Against an older reference, the next frame could pass for damaged, and not be sent again.
+                if history is not None:
+                    history.reset()
+                if isinstance(error, UsageError):
+                    raise TensorError(str(error)) from error
+                raise
+            finally:
+                timings_ms["decode"] = (time.perf_counter() - start) * 1000
+
+        shared.decoding += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(shared.decoders, follow)
+        finally:
+            shared.decoding -= 1
+
+    def _account(self, device: str, error: pb.FrameError, start: float, timings_ms: dict[str, float]) -> None:
+        now = time.monotonic()
+        timings_ms["queue"] = max(0.0, (now - start) * 1000 - sum(timings_ms.values()))
+        self._shared.metrics.frame(self.name, error.code, timings_ms)
+        # One line a second at most. The metrics count them all.
+        if error.code and error.code not in _ROUTINE and now - self._logged_at >= 1:
+            self._logged_at = now
+            details = {"model": self.name, "device": device}
+            logger.warning(
+                "%s: a frame from %s failed: %.500s", self.name, device, error.message, extra=details
             )
-
-        result: pb.Result = await self._bottoms[route.cut].process(
-            frame,
-            timings_ms,
-            before=[(self._decode, decode)],
-            after=[(self._head, reply)],
-            in_order=history is not None,
-        )
-        return result
-
-
-def _decode(codec: Codec, frame: pb.Frame, history: History | None) -> Tensors:
-    parts = {part.name: part.data for part in frame.parts}
-    try:
-        if len(parts) != len(frame.parts):
-            raise TensorError("the frame holds several tensors of one name")
-        return codec.decode(parts, frame.level, history)
-    except (TensorError, UsageError) as error:
-        # Against an older reference, the next frame could pass for damaged, and would not be sent again.
-        if history is not None:
-            history.reset()
-        if isinstance(error, UsageError):
-            raise TensorError(str(error)) from error
-        raise
-
-
-def _raw_result(outputs: Tensors) -> pb.Result:
-    size = sum(array.nbytes + len(name.encode()) + _ENVELOPE_BYTES for name, array in outputs.items())
-    if size > DEFAULT_MAX_MESSAGE_BYTES:
-        raise FrameTooLargeError(
-            f"the raw outputs take {size:,} bytes; the limit on a reply is {DEFAULT_MAX_MESSAGE_BYTES:,}"
-        )
-    return pb.Result(tensors=messages.tensors_to_wire(outputs))

@@ -1,96 +1,129 @@
-"""The server's life: load, listen, stop."""
+"""The server's life: load, listen, drain."""
 
+import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Coroutine, Sequence
 from pathlib import Path
+from typing import Any
 
 import grpc
 
+from splitwire_cloud import oip
+from splitwire_cloud.config import ServerConfig
 from splitwire_cloud.listening import check_listen_address
-from splitwire_cloud.served_model import ServedModel
+from splitwire_cloud.monitoring import monitoring
+from splitwire_cloud.replica import Replica
 from splitwire_cloud.service import InferenceService
-from splitwire_common.bundle import Bundle
-from splitwire_common.errors import ListenError, UsageError
+from splitwire_common.errors import ListenError
 from splitwire_common.extras import require
-from splitwire_common.limits import DEFAULT_MAX_MESSAGE_BYTES
-from splitwire_common.runtimes.base import RuntimeOptions
 from splitwire_common.wire import inference_pb2 as pb
 from splitwire_common.wire import inference_pb2_grpc as rpc
-from splitwire_common.wire.settings import (
-    DEFAULT_ADDRESS,
-    KEEPALIVE,
-    Keepalive,
-    server_options,
-    split_address,
-)
+from splitwire_common.wire.settings import server_options, split_address
 
 logger = logging.getLogger(__name__)
 
 SERVICE_NAME: str = pb.DESCRIPTOR.services_by_name["SplitInference"].full_name
-# Edges send unanswered frames again when they reconnect, so a short grace loses nothing.
-_STOP_GRACE_S = 1.0
-
-
-@dataclass(frozen=True)
-class ServerConfig:
-    listen: str = DEFAULT_ADDRESS
-    insecure: bool = False
-    runtime: str = "auto"
-    runtime_options: RuntimeOptions = field(default_factory=RuntimeOptions)
-    window: int = 8
-    max_message_bytes: int = DEFAULT_MAX_MESSAGE_BYTES
-    keepalive: Keepalive = KEEPALIVE
+# Before a stream is asked to reopen, so that the new one gets a new connection, which a proxy places anew.
+_CONNECTION_SHARE_OF_LIFETIME = 0.6
+_CALLS_PER_CONNECTION = 256
+# For the last results to leave.
+_FLUSH_S = 1.0
 
 
 @contextlib.asynccontextmanager
 async def serving(paths: Sequence[Path], config: ServerConfig) -> AsyncIterator[str]:
-    """Serves the bundles for the length of the block, and gives the address. Every model is warm by then."""
+    """Serves bundles and folders of them for the length of the block. Gives the address once all are warm."""
     health = require("grpc_health.v1.health", extra="cloud")
     health_rpc = require("grpc_health.v1.health_pb2_grpc", extra="cloud")
-    health_pb = require("grpc_health.v1.health_pb2", extra="cloud")
     reflection = require("grpc_reflection.v1alpha.reflection", extra="cloud")
-    check_listen_address(config.listen, config.insecure)
-    with contextlib.ExitStack() as cleanup:
-        models = []
-        for path in _with_distinct_names(paths):
-            model = ServedModel(cleanup.enter_context(Bundle(path)))
-            cleanup.callback(model.close)
-            models.append(model)
-        for model in models:
-            await model.open(config.runtime, config.runtime_options)
+    check_listen_address(config)
+    async with contextlib.AsyncExitStack() as cleanup:
+        replica = Replica(paths, config)
+        cleanup.push_async_callback(replica.close)
+        await cleanup.enter_async_context(_running(replica.keep_up()))
+        if config.metrics_listen:
+            cleanup.enter_context(monitoring(config.metrics_listen, replica))
+        await replica.repository.open()
 
-        server = grpc.aio.server(options=server_options(config.max_message_bytes, config.keepalive))
-        service = InferenceService(models, config.window, config.max_message_bytes)
-        rpc.add_SplitInferenceServicer_to_server(service, server)
+        server = grpc.aio.server(options=_options(config), interceptors=replica.security.interceptors)
+        rpc.add_SplitInferenceServicer_to_server(InferenceService(replica), server)
+        oip.add_to_server(server, replica.repository, replica)
         readiness = health.aio.HealthServicer()
         health_rpc.add_HealthServicer_to_server(readiness, server)
-        await readiness.set(SERVICE_NAME, health_pb.HealthCheckResponse.SERVING)
-        reflection.enable_server_reflection(
-            [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server
-        )
-        try:
-            address = f"{split_address(config.listen)[0]}:{server.add_insecure_port(config.listen)}"
-        except RuntimeError as error:
-            raise ListenError(
-                f"cannot listen on {config.listen}: another program has just taken it"
-            ) from error
+        names = [SERVICE_NAME, oip.SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, server, oip.descriptor_pool())
+        address = _bind(server, config.listen, replica.security.credentials)
+        replica.is_listening = True
+        await _publish(replica, readiness)
+        await cleanup.enter_async_context(_running(_keep_publishing(replica, readiness)))
+        await cleanup.enter_async_context(_running(replica.security.watch(replica.end_revoked_streams)))
         await server.start()
-        logger.info("serving %s on %s", ", ".join(model.bundle.name for model in models), address)
-        try:
-            yield address
-        finally:
-            await readiness.enter_graceful_shutdown()
-            await server.stop(_STOP_GRACE_S)
+        cleanup.push_async_callback(_drain, server, replica)
+        await cleanup.enter_async_context(_running(replica.repository.watch()))
+        logger.info("serving %s on %s", ", ".join(replica.repository.defaults()) or "no model yet", address)
+        yield address
 
 
-def _with_distinct_names(paths: Sequence[Path]) -> Sequence[Path]:
-    seen: dict[str, Path] = {}
-    for path in paths:
-        if path.stem in seen:
-            raise UsageError(
-                f"{seen[path.stem]} and {path} would both be the model {path.stem!r}; rename one"
-            )
-        seen[path.stem] = path
-    return paths
+def _options(config: ServerConfig) -> list[tuple[str, int]]:
+    age_ms = min(round(_CONNECTION_SHARE_OF_LIFETIME * config.stream_lifetime_s * 1000), 2**31 - 1)
+    return [
+        *server_options(config.max_message_bytes, config.keepalive),
+        # Without a grace period, this ends no call.
+        ("grpc.max_connection_age_ms", age_ms),
+        ("grpc.max_concurrent_streams", _CALLS_PER_CONNECTION),
+        # Beyond 1,000 calls that Python has not taken yet, gRPC would cancel some: a fleet that reconnects.
+        ("grpc.server.max_pending_requests", config.max_streams + 1000),
+        ("grpc.server.max_pending_requests_hard_limit", config.max_streams + 3000),
+    ]
+
+
+def _bind(server: grpc.aio.Server, listen: str, credentials: grpc.ServerCredentials | None) -> str:
+    try:
+        port = (
+            server.add_secure_port(listen, credentials) if credentials else server.add_insecure_port(listen)
+        )
+    except RuntimeError as error:
+        raise ListenError(f"cannot listen on {listen}: another program has just taken it") from error
+    return f"{split_address(listen)[0]}:{port}"
+
+
+async def _publish(replica: Replica, readiness: Any) -> None:
+    statuses = require("grpc_health.v1.health_pb2", extra="cloud").HealthCheckResponse
+    for service in ("", SERVICE_NAME, oip.SERVICE_NAME):
+        await readiness.set(service, statuses.SERVING if replica.is_ready else statuses.NOT_SERVING)
+
+
+async def _keep_publishing(replica: Replica, readiness: Any) -> None:
+    while await replica.changed.wait():
+        replica.changed.clear()
+        await _publish(replica, readiness)
+
+
+async def _drain(server: grpc.aio.Server, replica: Replica) -> None:
+    # This closes the port and tells clients to take another connection, before their streams reopen.
+    stopping = asyncio.create_task(server.stop(replica.config.drain_s + _FLUSH_S))
+    await asyncio.sleep(0)
+    if replica.streams:
+        logger.info("draining %d streams", len(replica.streams))
+    replica.start_draining()
+    await replica.wait_until_drained()
+    if replica.streams:
+        logger.warning("%d streams had not ended after %g s", len(replica.streams), replica.config.drain_s)
+    # A download or a watch of the health would use up all of the grace.
+    await asyncio.gather(stopping, server.stop(_FLUSH_S))
+
+
+@contextlib.asynccontextmanager
+async def _running(chore: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    def check(task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and task.exception():
+            logger.critical("a part of the server has failed; restart it", exc_info=task.exception())
+
+    task = asyncio.create_task(chore)
+    task.add_done_callback(check)
+    try:
+        yield
+    finally:
+        task.cancel()
+        await asyncio.wait([task])

@@ -1,131 +1,109 @@
 """The RPCs of splitwire.v1.SplitInference."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
-from typing import Any, TypeAlias
+import contextlib
+from collections.abc import AsyncIterator
 
 import grpc
 
-from splitwire_cloud.edge_health import HealthLog
-from splitwire_cloud.histories import Histories
-from splitwire_cloud.served_model import ServedModel
-from splitwire_common.errors import BundleError
+from splitwire_cloud.devices import StreamLimitError
+from splitwire_cloud.replica import Replica
+from splitwire_cloud.repository import Version
+from splitwire_cloud.served_model import Caller
+from splitwire_cloud.stream import Context, Stream
+from splitwire_common.errors import BundleError, ModelNotFoundError
+from splitwire_common.event_loop import within
 from splitwire_common.wire import inference_pb2 as pb
 
-Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
-
+_Code = grpc.StatusCode
 # Small, so that on a slow link a chunk arrives well within the edge's time-out.
 _CHUNK_BYTES = 32 * 1024
 
 
 class InferenceService:
-    def __init__(self, models: Sequence[ServedModel], window: int, max_message_bytes: int) -> None:
-        self._by_name = {model.bundle.name: model for model in models}
-        self._by_digest = {model.bundle.digest: model for model in models}
-        self._window, self._max_message_bytes = window, max_message_bytes
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
 
     async def GetModel(self, request: pb.GetModelRequest, context: Context) -> pb.GetModelResponse:
-        names = sorted(self._by_name)
-        name = request.name or (names[0] if len(names) == 1 else "")
-        if name not in self._by_name:
-            problem = f"has no model {name!r:.200}" if name else "has several models, so name one"
-            await context.abort(grpc.StatusCode.NOT_FOUND, f"{problem}; it serves {', '.join(names):.2000}")
-        model = self._by_name[name]
-        is_cached = request.cached_digest == model.bundle.digest
-        return pb.GetModelResponse(
-            name=name, digest=model.bundle.digest, packed_manifest=b"" if is_cached else model.packed_manifest
-        )
+        try:
+            version = self._replica.repository.find(request.name)
+        except ModelNotFoundError as error:
+            await context.abort(_Code.NOT_FOUND, str(error))
+        manifest = b"" if request.cached_digest == version.digest else version.packed_manifest
+        self._replica.metrics.downloaded.labels(version.name).inc(len(manifest))
+        return pb.GetModelResponse(name=version.name, digest=version.digest, packed_manifest=manifest)
 
-    async def Download(
-        self, request: pb.DownloadRequest, context: Context
-    ) -> AsyncIterator[pb.DownloadResponse]:
-        bundle = (await self._model_with(request.digest, "", context)).bundle
-        for sha256 in dict.fromkeys(request.file_sha256s):
-            if sha256 not in bundle.manifest.file_sizes:
-                await context.abort(
-                    grpc.StatusCode.INVALID_ARGUMENT, f"the bundle has no file {sha256!r:.80}"
-                )
-            try:
-                content = await asyncio.to_thread(bundle.read, sha256)
-            except BundleError:
-                await context.abort(
-                    grpc.StatusCode.DATA_LOSS,
-                    f"its bundle of {bundle.name} changed on disk; restart the server",
-                )
-            for start in range(0, len(content) or 1, _CHUNK_BYTES):
-                yield pb.DownloadResponse(file_sha256=sha256, chunk=content[start : start + _CHUNK_BYTES])
+    async def Download(self, request: pb.DownloadRequest, context: Context) -> None:
+        version = await self._version_with(request.digest, "", context)
+        downloaded, timeout_s = (
+            self._replica.metrics.downloaded.labels(version.name),
+            self._replica.config.client_timeout_s,
+        )
+        async with self._admitted(context):
+            for sha256 in dict.fromkeys(request.file_sha256s):
+                if sha256 not in version.bundle.manifest.file_sizes:
+                    await context.abort(_Code.INVALID_ARGUMENT, f"the bundle has no file {sha256!r:.80}")
+                try:
+                    content = await asyncio.to_thread(version.bundle.read, sha256)
+                except BundleError:
+                    await context.abort(_Code.FAILED_PRECONDITION, f"{version.name} has just been unloaded")
+                for start in range(0, len(content) or 1, _CHUNK_BYTES):
+                    if not self._replica.security.is_still_allowed(context):
+                        await context.abort(_Code.UNAUTHENTICATED, "the token has been revoked")
+                    chunk = content[start : start + _CHUNK_BYTES]
+                    await within(
+                        timeout_s, context.write(pb.DownloadResponse(file_sha256=sha256, chunk=chunk))
+                    )
+                    downloaded.inc(len(chunk))
 
     async def Infer(self, requests: AsyncIterator[pb.InferRequest], context: Context) -> None:
-        first = await anext(requests, None)
-        if first is None:
-            return
-        if first.HasField("health"):
-            HealthLog().record(first.health)
-            return
-        if not first.HasField("hello"):
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a stream must start with Hello")
-        model = await self._model_with(first.hello.digest, first.hello.model_name, context)
-        histories = model.new_histories()
-        welcome = pb.Welcome(
-            window=self._window,
-            max_message_bytes=self._max_message_bytes,
-            max_chains=histories.limit,
-            takes_health=True,
-        )
-        await context.write(pb.InferResponse(welcome=welcome))
-        await _answer_frames(model, histories, requests, context, self._window)
+        replica = self._replica
 
-    async def _model_with(self, digest: str, name: str, context: Context) -> ServedModel:
-        if digest not in self._by_digest:
-            candidates = {name: self._by_name[name]} if name in self._by_name else self._by_name
-            served = ", ".join(f"{name} {model.bundle.digest[:12]}" for name, model in candidates.items())
+        def on_health(health: pb.Health) -> None:
+            replica.devices.record_health(replica.security.device_of(context), health)
+
+        async with self._admitted(context) as device:
+            first = await within(replica.config.client_timeout_s, anext(requests, None))
+            if first is None:
+                return
+            if first.HasField("health"):
+                on_health(first.health)
+                return
+            if not first.HasField("hello"):
+                await context.abort(_Code.INVALID_ARGUMENT, "a stream must start with Hello")
+            hello = first.hello
+            model = replica.models[(await self._version_with(hello.digest, hello.model_name, context)).digest]
+            caller = Caller(device, hello.timeout_ms / 1000 or None, model.new_histories())
+            stream = Stream(model, caller, context, replica.config, replica.metrics, on_health)
+            with replica.holding(stream):
+                code, details = await stream.run(requests)
+        if code != _Code.OK:
+            await context.abort(code, details)
+
+    @contextlib.asynccontextmanager
+    async def _admitted(self, context: Context) -> AsyncIterator[str]:
+        """Gives the device. Its place is free again before a status is sent, which a client can hold up."""
+        replica = self._replica
+        device = replica.device_of(context)
+        try:
+            if replica.is_draining:
+                raise StreamLimitError("it is shutting down", "draining")
+            with replica.devices.stream(device):
+                yield device
+        except StreamLimitError as error:
+            replica.metrics.streams_refused.labels(error.reason).inc()
+            await context.abort(_Code.UNAVAILABLE, str(error))
+        except asyncio.TimeoutError:
+            await context.abort(_Code.DEADLINE_EXCEEDED, "the client neither writes nor reads")
+
+    async def _version_with(self, digest: str, name: str, context: Context) -> Version:
+        repository = self._replica.repository
+        if (version := repository.with_digest(digest)) is None:
+            defaults = repository.defaults()
+            candidates = {name: defaults[name]} if name in defaults else defaults
+            served = ", ".join(f"{name} {other.digest[:12]}" for name, other in candidates.items()) or "none"
             await context.abort(
-                grpc.StatusCode.FAILED_PRECONDITION,
+                _Code.FAILED_PRECONDITION,
                 f"the edge has the top net of bundle {digest[:12]}, but the server has {served:.2000}",
             )
-        return self._by_digest[digest]
-
-
-async def _answer_frames(
-    model: ServedModel,
-    histories: Histories,
-    requests: AsyncIterator[pb.InferRequest],
-    context: Context,
-    window: int,
-) -> None:
-    """Holds at most `window` frames. Beyond that it stops reading, and HTTP/2 slows the sender."""
-    slots = asyncio.Semaphore(window)
-    writing, health = asyncio.Lock(), HealthLog()
-    answering: set[asyncio.Task[None]] = set()
-
-    async def answer(frame: pb.Frame) -> None:
-        try:
-            response = pb.InferResponse(result=await model.answer(frame, histories))
-            async with writing:
-                await context.write(response)
-        finally:
-            slots.release()
-
-    def forget(task: asyncio.Task[None]) -> None:
-        answering.discard(task)
-        if not task.cancelled():
-            task.exception()  # A write fails only when the edge has left, which ends the stream anyway.
-
-    try:
-        while await slots.acquire() and (request := await anext(requests, None)) is not None:
-            if request.HasField("health"):
-                health.record(request.health)
-                slots.release()
-                continue
-            if not request.HasField("frame"):
-                await context.abort(
-                    grpc.StatusCode.INVALID_ARGUMENT, "after Hello, a stream carries only frames and health"
-                )
-            # Tasks start in the order of their creation, which keeps each chain in order.
-            task = asyncio.create_task(answer(request.frame))
-            answering.add(task)
-            task.add_done_callback(forget)
-        await asyncio.gather(*answering, return_exceptions=True)
-    finally:
-        for task in answering:
-            task.cancel()
+        return version

@@ -47,6 +47,11 @@ def load_rgb(image: ImageLike, channel_order: ChannelOrder = "rgb") -> Array:
         raise ImageError(f"cannot read {os.fspath(image)}: {getattr(error, 'strerror', error)}") from error
 
 
+def load_encoded(content: bytes, max_pixels: int) -> Array:
+    """As `load_rgb`, with a lower limit."""
+    return _decode(io.BytesIO(content), f"the image of {len(content):,} bytes", max_pixels)
+
+
 def looks_like_image(path: os.PathLike[str]) -> bool:
     """Judges by the content, not by the name."""
     try:
@@ -58,25 +63,25 @@ def looks_like_image(path: os.PathLike[str]) -> bool:
     return True
 
 
-def check_pixel_count(width: int, height: int, what: str) -> None:
+def check_pixel_count(width: int, height: int, what: str, max_pixels: int = MAX_IMAGE_PIXELS) -> None:
     if width * height == 0:
         raise ImageError(f"{what} is empty ({width}x{height})")
-    if width * height > MAX_IMAGE_PIXELS:
+    if width * height > max_pixels:
         raise ImageError(
-            f"{what} has {width}x{height} pixels; the limit is {MAX_IMAGE_PIXELS:,}. Scale it down first."
+            f"{what} has {width}x{height} pixels; the limit is {max_pixels:,}. Scale it down first."
         )
 
 
-def _decode(source: Image.Image | BinaryIO, what: str) -> Array:
+def _decode(source: Image.Image | BinaryIO, what: str, max_pixels: int = MAX_IMAGE_PIXELS) -> Array:
     try:
         picture = source if isinstance(source, Image.Image) else Image.open(source, formats=FORMATS)
-        check_pixel_count(picture.width, picture.height, what)
+        check_pixel_count(picture.width, picture.height, what, max_pixels)
         picture.load()
         return _to_rgb(_upright(picture), what)
     except ImageError:
         raise
     except Image.DecompressionBombError as error:
-        raise ImageError(f"{what} has more than {MAX_IMAGE_PIXELS:,} pixels. Scale it down first.") from error
+        raise ImageError(f"{what} has more than {max_pixels:,} pixels. Scale it down first.") from error
     except UnidentifiedImageError as error:
         raise ImageError(f"{what} is damaged, or not an image in {', '.join(FORMATS)} format") from error
     except Exception as error:  # Pillow's decoders raise all kinds.

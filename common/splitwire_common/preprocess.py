@@ -1,11 +1,14 @@
 """Fits a picture to the network's input, and maps boxes back. Scaling of values is the top net's job."""
 
+import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 import cv2
 import numpy as np
 from PIL import Image
 
+from splitwire_common.detections import Detections
 from splitwire_common.spec import InputSpec, Interpolation
 from splitwire_common.tensors import Array
 
@@ -45,6 +48,23 @@ class Placement:
         scale = np.array([self.source_width / self.width, self.source_height / self.height], np.float32)
         mapped: Array = (points_xy - np.array([self.left, self.top], np.float32)) * scale
         return mapped
+
+
+def in_source_pixels(found: Detections, placement: Placement, **details: Any) -> Detections:
+    """`details` are further fields of the result."""
+    boxes = placement.to_source(found.boxes)
+    # A box that lay wholly in the padding has no area left.
+    visible = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
+    return dataclasses.replace(
+        found,
+        class_ids=found.class_ids[visible],
+        scores=found.scores[visible],
+        boxes=boxes[visible],
+        landmarks=None if found.landmarks is None else placement.points_to_source(found.landmarks[visible]),
+        width=placement.source_width,
+        height=placement.source_height,
+        **details,
+    )
 
 
 def place(source_width: int, source_height: int, spec: InputSpec) -> Placement:

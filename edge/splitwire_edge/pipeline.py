@@ -3,12 +3,13 @@
 import asyncio
 
 from splitwire_common.detections import Detections
+from splitwire_common.preprocess import in_source_pixels
 from splitwire_common.tensors import Array
 from splitwire_common.wire import inference_pb2 as pb
 from splitwire_common.wire import messages
 from splitwire_edge.chains import Chain
 from splitwire_edge.fetch import ModelVersion
-from splitwire_edge.replies import checked_result, detections_in, in_source_pixels
+from splitwire_edge.replies import checked_result, detections_in
 from splitwire_edge.top_half import PreparedFrame, TopHalf
 from splitwire_edge.uplink import Reply, Uplink
 

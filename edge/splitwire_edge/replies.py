@@ -1,11 +1,8 @@
-"""From a server's reply to detections in the source's pixels."""
+"""From a server's reply to detections."""
 
-import dataclasses
-from typing import Any
 
 from splitwire_common.detections import Detections
 from splitwire_common.errors import ServerError
-from splitwire_common.preprocess import Placement
 from splitwire_common.wire import inference_pb2 as pb
 from splitwire_common.wire import messages
 from splitwire_edge.uplink import Reply
@@ -33,21 +30,4 @@ def detections_in(reply: Reply, timings_ms: dict[str, float]) -> Detections:
         boxes=boxes,
         landmarks=messages.landmarks_from_wire(message),
         wire_bytes=reply.wire_bytes,
-    )
-
-
-def in_source_pixels(found: Detections, placement: Placement, **details: Any) -> Detections:
-    """`details` are further fields of the result."""
-    boxes = placement.to_source(found.boxes)
-    # A box that lay wholly in the padding has no area left.
-    visible = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-    return dataclasses.replace(
-        found,
-        class_ids=found.class_ids[visible],
-        scores=found.scores[visible],
-        boxes=boxes[visible],
-        landmarks=None if found.landmarks is None else placement.points_to_source(found.landmarks[visible]),
-        width=placement.source_width,
-        height=placement.source_height,
-        **details,
     )

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import math
+import random
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -58,6 +60,8 @@ class _Pending:
     reply: asyncio.Future[Reply]
     wire_bytes: int = 0
     refusals: int = 0
+    # The server's last word on why it had no room.
+    overload: str = ""
 
     def fail(self, error: Exception) -> None:
         if not self.reply.done():
@@ -76,6 +80,9 @@ class _Stream:
     sent_in: dict[int, Slot] = field(default_factory=dict)
     heard_at: float = field(default_factory=time.perf_counter)
     is_abandoned: bool = False
+    # Once the server has asked for a new stream.
+    is_ending: bool = False
+    paused_until: float = 0.0
 
 
 class Uplink:
@@ -91,6 +98,7 @@ class Uplink:
     ) -> None:
         """With `on_end` the owner does the reconnecting: the uplink gives up when its first stream ends."""
         self._stub, self._address, self._hello, self._timeout_s = stub, address, hello, timeout_s
+        hello.timeout_ms = math.ceil(timeout_s * 1000)
         self._on_end = on_end
         self._health: pb.Health | None = None
         self._ids = itertools.count(1)
@@ -145,6 +153,8 @@ class Uplink:
         while True:
             error = await self._run_stream()
             stream, self._stream = self._stream, None
+            if error is None:
+                continue
             if self._on_end or not isinstance(error, ServerUnavailableError):
                 self._give_up(error)
                 if self._on_end:
@@ -156,8 +166,8 @@ class Uplink:
                 waits_s = backoff_waits_s()
             await asyncio.sleep(next(waits_s))
 
-    async def _run_stream(self) -> SplitwireError:
-        """Returns why the stream ended."""
+    async def _run_stream(self) -> SplitwireError | None:
+        """Returns why the stream ended, or None if the server has asked for a new one."""
         call = self._stub.Infer()
         writer = None
         try:
@@ -170,7 +180,13 @@ class Uplink:
                 self._settled.set()
                 writer = asyncio.create_task(self._write_frames(stream))
                 while (response := await call.read()) is not grpc.aio.EOF:
-                    self._deliver(stream, response.result)
+                    if response.HasField("result"):
+                        self._deliver(stream, response.result)
+                    elif response.HasField("reopen"):
+                        stream.is_ending = True
+                        self._changed.set()
+                if stream.is_ending:
+                    return None
             return unreachable(self._address, "it ended the stream")
         except grpc.aio.AioRpcError as status:
             return error_from_status(self._address, status)
@@ -189,6 +205,13 @@ class Uplink:
     async def _write_frames(self, stream: _Stream) -> None:
         while not stream.call.done():
             self._changed.clear()
+            if stream.is_ending:
+                with contextlib.suppress(grpc.aio.AioRpcError, grpc.aio.InternalError):
+                    await stream.call.done_writing()
+                return
+            if (pause_s := stream.paused_until - time.perf_counter()) > 0:
+                await asyncio.sleep(pause_s)
+                continue
             health, self._health = self._health, None
             if health and stream.welcome.takes_health:
                 await _write(stream.call, pb.InferRequest(health=health))
@@ -207,7 +230,13 @@ class Uplink:
             stream.slots.drop(slot)
         pending = self._pending.get(result.frame_id)
         # A result may come after its frame has timed out, or its caller has left.
-        if sent_at is not None and pending and not pending.reply.done():
+        if result.error.code == pb.FrameError.CODE_OVERLOADED:
+            # With jitter, or a whole fleet would come back at once.
+            pause_s = min(max(result.error.retry_after_ms / 1000, 0.01), self._timeout_s / 4)
+            stream.paused_until = stream.heard_at + pause_s * random.uniform(0.5, 1.5)
+            if pending:
+                pending.overload = result.error.message  # It counts as unsent again.
+        elif sent_at is not None and pending and not pending.reply.done():
             if slot and result.error.code == pb.FrameError.CODE_KEY_FRAME_NEEDED:
                 pending.refusals += 1  # It counts as unsent again.
             else:
@@ -222,10 +251,12 @@ class Uplink:
         if stream is None:
             reply.set_exception(_fresh(self._outage))
             return
+        cause = self._pending[frame_id].overload or (
+            "it is overloaded or stuck, or the link is too slow for this time-out"
+        )
         reply.set_exception(
             FrameTimeoutError(
-                f"the server at {self._address} did not answer within {self._timeout_s:g} s: "
-                "it is overloaded or stuck, or the link is too slow for this time-out"
+                f"the server at {self._address} did not answer within {self._timeout_s:g} s: {cause}"
             )
         )
         # A proxy answers pings for a stuck server, so silence is the only sign. Allow for the timer's jitter.

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from splitwire_common.codecs.bitstream import History
+from splitwire_common.codecs.bitstream import History, Plane
 from splitwire_common.codecs.fitted import FittedCoder
 from splitwire_common.codecs.int8 import Int8Coder
 from splitwire_common.codecs.lossless import LosslessCoder
@@ -65,17 +65,27 @@ class Codec:
             parts[FITTED_PART] = self._fitted.encode(top_outputs, level, history)
         return parts
 
+    def follow(self, parts: Mapping[str, bytes], level: int, history: History | None) -> list[Plane]:
+        """The part of decoding that needs the history. Any process can do the rest, given its result."""
+        level = resolve_level(self._route, level or None)
+        check_names(parts, [FITTED_PART, *self._coders] if self._fitted else self._coders)
+        return self._fitted.planes(parts[FITTED_PART], level, history) if self._fitted else []
+
     def decode(
-        self, parts: Mapping[str, bytes], level: int = 0, history: History | None = None
+        self,
+        parts: Mapping[str, bytes],
+        level: int = 0,
+        history: History | None = None,
+        followed: list[Plane] | None = None,
     ) -> dict[str, Array]:
         """Raises TensorError for parts that are missing, unknown, damaged or not finite.
 
         That is a MissingReferenceError if the frame was predicted from one that `history` does not hold.
         """
-        level = resolve_level(self._route, level or None)
-        check_names(parts, [FITTED_PART, *self._coders] if self._fitted else self._coders)
         # First, so that the history follows the encoder's even if another part is damaged.
-        tensors = self._fitted.decode(parts[FITTED_PART], level, history) if self._fitted else {}
+        planes = self.follow(parts, level, history) if followed is None else followed
+        level = resolve_level(self._route, level or None)
+        tensors = self._fitted.tensors(planes, level) if self._fitted else {}
         return tensors | {name: coder.decode(parts[name]) for name, coder in self._coders.items()}
 
 

@@ -55,8 +55,10 @@ class FittedCoder:
             planes.append(Plane(top_outputs[names.coefficients][0], top_outputs[names.coarseness][0, 0]))
         return self._plane_coder().encode(planes, self._step_index(level), history)
 
-    def decode(self, payload: bytes, level: int, history: History | None) -> dict[str, Array]:
-        planes = self._plane_coder().decode(payload, self._step_index(level), history)
+    def planes(self, payload: bytes, level: int, history: History | None) -> list[Plane]:
+        return self._plane_coder().decode(payload, self._step_index(level), history)
+
+    def tensors(self, planes: list[Plane], level: int) -> dict[str, Array]:
         integers, gain = {}, self._fit.levels[level - 1].gain
         for names, plane in zip(self._fit.tensors.values(), planes, strict=True):
             integers[names.coefficients] = amplified(plane.coefficients, gain)[None]
@@ -72,7 +74,7 @@ class FittedCoder:
         for _ in range(2):
             payload = self.encode(self._blank(), level, sent)
             if decoder:
-                self.decode(payload, level, received)
+                self.tensors(self.planes(payload, level, received), level)
 
     def _blank(self) -> dict[str, Array]:
         return {spec.name: np.zeros(spec.static_shape, spec.dtype) for spec in self.top_outputs}

@@ -35,6 +35,13 @@ def error_from_wire(message: pb.FrameError) -> errors.FrameError:
     return _FRAME_ERRORS.get(message.code, errors.FrameError)(f"the server reports: {message.message}")
 
 
+def parts_by_name(frame: pb.Frame) -> dict[str, bytes]:
+    parts = {part.name: part.data for part in frame.parts}
+    if len(parts) != len(frame.parts):
+        raise errors.TensorError("the frame holds several tensors of one name")
+    return parts
+
+
 def detections_to_wire(found: Detections) -> pb.Detections:
     message = pb.Detections(
         class_ids=found.class_ids.tolist(),

@@ -13,6 +13,7 @@ from splitwire_common.runtimes.onnx_runtime import OnnxRuntime
 from splitwire_common.stage import RuntimeStage, Stage
 from splitwire_common.tensors import Tensors
 from splitwire_common.wire import inference_pb2 as pb
+from splitwire_common.wire.messages import parts_by_name
 from splitwire_edge.top_half import PreparedFrame, TopHalf
 
 ROUTE = "local"
@@ -47,7 +48,7 @@ class LocalBottom:
         min_score = message.min_score if message.HasField("min_score") else None
 
         def decode(message: pb.Frame) -> Tensors:
-            return self._top.codec.decode({part.name: part.data for part in message.parts}, frame.level)
+            return self._top.codec.decode(parts_by_name(message), frame.level)
 
         found: Detections = await self._bottom.process(
             message,

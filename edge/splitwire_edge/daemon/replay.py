@@ -6,6 +6,7 @@ from google.protobuf.message import DecodeError
 
 from splitwire_common.detections import Detections
 from splitwire_common.errors import BundleMismatchError, FrameError
+from splitwire_common.preprocess import in_source_pixels
 from splitwire_common.wire import inference_pb2 as pb
 from splitwire_edge.daemon.parts import Parts
 from splitwire_edge.daemon.results import FrameResult
@@ -14,7 +15,6 @@ from splitwire_edge.daemon.session import Session
 from splitwire_edge.daemon.spool_file import SpooledFrame
 from splitwire_edge.daemon.waiting import Turn
 from splitwire_edge.daemon.window import Ticket
-from splitwire_edge.replies import in_source_pixels
 
 # Frames that are answered, but not yet safe with the sinks, count too.
 _MAX_UNDER_WAY = 64

@@ -13,6 +13,7 @@ from splitwire_common.errors import (
     ImageError,
     ServerError,
 )
+from splitwire_common.preprocess import in_source_pixels
 from splitwire_common.stage import Stage
 from splitwire_common.tensors import Array, Tensors
 from splitwire_common.wire import inference_pb2 as pb
@@ -25,7 +26,7 @@ from splitwire_edge.daemon.results import FrameInfo, FrameResult
 from splitwire_edge.daemon.spool import Spool
 from splitwire_edge.daemon.spool_file import LIVE, SpooledFrame
 from splitwire_edge.daemon.window import Ticket
-from splitwire_edge.replies import detections_in, in_source_pixels
+from splitwire_edge.replies import detections_in
 from splitwire_edge.top_half import PreparedFrame
 from splitwire_edge.uplink import Reply
 

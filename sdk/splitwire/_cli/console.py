@@ -1,10 +1,12 @@
 """Output for people: logs and progress on stderr, tables on stdout."""
 
 import contextlib
+import json
 import logging
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
+from datetime import datetime, timezone
 
 from splitwire_common.progress import Progress, no_progress
 from splitwire_common.text import printable as printable
@@ -20,7 +22,15 @@ class ReportedError(Exception):
 
 
 class _StderrHandler(logging.Handler):
+    writes_json = False
+
     def emit(self, record: logging.LogRecord) -> None:
+        if self.writes_json:
+            moment = datetime.fromtimestamp(record.created, timezone.utc).isoformat(timespec="milliseconds")
+            line = {"time": moment, "level": record.levelname.lower(), "message": self.format(record)}
+            line |= {key: getattr(record, key) for key in ("model", "device") if hasattr(record, key)}
+            print(json.dumps(line), file=sys.stderr)
+            return
         level = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
         text = self.format(record)
         # sys.stderr is looked up each time, since a progress bar swaps it to keep lines above itself.
@@ -31,6 +41,7 @@ _HANDLER = _StderrHandler()
 
 
 def start_logging() -> None:
+    _HANDLER.writes_json = False
     for package in _PACKAGES:
         logging.getLogger(package).addHandler(_HANDLER)
         logging.getLogger(package).setLevel(logging.INFO)
@@ -39,8 +50,12 @@ def start_logging() -> None:
     warnings.filterwarnings("ignore", module="PIL")
 
 
+def log_as_json() -> None:
+    _HANDLER.writes_json = True
+
+
 def print_error(message: str) -> None:
-    print(f"splitwire: error: {_indented(message)}", file=sys.stderr)
+    _HANDLER.emit(logging.makeLogRecord({"msg": message, "levelno": logging.ERROR, "levelname": "ERROR"}))
 
 
 def _indented(message: str) -> str:

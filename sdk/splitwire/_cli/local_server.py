@@ -18,6 +18,8 @@ _STOP_TIMEOUT_S = 10
 def local_server(bundle: Path, *options: str) -> Iterator[str]:
     """Gives the server's address once it is ready. `options` go to `splitwire serve`."""
     command = [sys.executable, "-c", _LAUNCHER, "serve", "--listen", "127.0.0.1:0", "--until-stdin-closes"]
+    # One user gains nothing from a worker process, and would wait for it to start.
+    command += ["--workers", "0"]
     with subprocess.Popen(
         [*command, *options, "--", str(bundle)], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as server:

@@ -1,0 +1,66 @@
+"""The server's counters and histograms. No label takes its value from a client."""
+
+from collections.abc import Mapping
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
+
+from splitwire_common.wire import inference_pb2 as pb
+
+_Code = pb.FrameError
+_OUTCOMES = {
+    _Code.CODE_UNSPECIFIED: "ok",
+    _Code.CODE_INVALID_FRAME: "invalid",
+    _Code.CODE_INFERENCE_FAILED: "failed",
+    _Code.CODE_TOO_LARGE: "too_large",
+    _Code.CODE_KEY_FRAME_NEEDED: "key_frame_needed",
+    _Code.CODE_OVERLOADED: "overloaded",
+    _Code.CODE_EXPIRED: "expired",
+}
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = registry = CollectorRegistry()
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"splitwire_{name}", text, labels, registry=registry)
+
+        def histogram(name: str, text: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
+            return Histogram(f"splitwire_{name}", text, labels, registry=registry, buckets=buckets)
+
+        self._frames = counter("frames", "Frames and pictures, by how they ended.", "model", "outcome")
+        self.received = counter("received_bytes", "Bytes of frames and pictures.", "model")
+        self.sent = counter("sent_bytes", "Bytes of results on streams.", "model")
+        self.downloaded = counter("downloaded_bytes", "Bytes of manifests and files.", "model")
+        self._busy = counter("worker_busy_seconds", "Time that all workers together have spent on batches.")
+        self.worker_restarts = counter("worker_restarts", "Workers that had to be replaced.", "reason")
+        self.streams_refused = counter("streams_refused", "Streams that found no place.", "reason")
+        self._stages = histogram("stage_seconds", "A frame's time in each stage.", _SECONDS, "model", "stage")
+        self._batches = histogram("batch_frames", "Frames in a batch.", (1, 2, 4, 8, 16, 32, 64), "model")
+        # A series that starts above 0 shows no increase, and so raises no alert.
+        for reason in ("crash", "hang"):
+            self.worker_restarts.labels(reason)
+        for reason in ("server_full", "device_full", "draining"):
+            self.streams_refused.labels(reason)
+
+    def announce(self, model: str) -> None:
+        for outcome in (*_OUTCOMES.values(), "abandoned"):
+            self._frames.labels(model, outcome)
+        for metric in (self.received, self.sent, self.downloaded, self._batches):
+            metric.labels(model)
+
+    def frame(self, model: str, code: pb.FrameError.Code, timings_ms: Mapping[str, float]) -> None:
+        self._frames.labels(model, _OUTCOMES[code]).inc()
+        # Refusals take no time, and would hide how long the others wait.
+        if not code:
+            for stage, ms in timings_ms.items():
+                self._stages.labels(model, stage).observe(ms / 1000)
+
+    def abandoned(self, model: str) -> None:
+        self._frames.labels(model, "abandoned").inc()
+
+    def batch(self, model: str, frames: int, seconds: float) -> None:
+        self._batches.labels(model).observe(frames)
+        self._busy.inc(seconds)

@@ -1,0 +1,130 @@
+"""One edge's stream of frames and results."""
+
+import asyncio
+import random
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any, TypeAlias
+
+import grpc
+
+from splitwire_cloud.config import ServerConfig
+from splitwire_cloud.metrics import Metrics
+from splitwire_cloud.served_model import Caller, ServedModel
+from splitwire_common.wire import inference_pb2 as pb
+
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+Ending: TypeAlias = tuple[grpc.StatusCode, str]
+
+_DONE: Ending = (grpc.StatusCode.OK, "")
+
+
+class Stream:
+    """It holds at most a window of frames, from their arrival until their results are written.
+
+    Beyond that it stops reading, and HTTP/2 slows the sender.
+    """
+
+    def __init__(
+        self,
+        model: ServedModel,
+        caller: Caller,
+        context: Context,
+        config: ServerConfig,
+        metrics: Metrics,
+        on_health: Callable[[pb.Health], None],
+    ) -> None:
+        self.model, self.context = model, context
+        self._caller, self._config, self._on_health = caller, config, on_health
+        self._received, self._sent = metrics.received.labels(model.name), metrics.sent.labels(model.name)
+        self._loop = asyncio.get_running_loop()
+        self._slots, self._writing = asyncio.Semaphore(config.window), asyncio.Lock()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._ending: asyncio.Future[Ending] = self._loop.create_future()
+        self._timer: asyncio.TimerHandle | None = None
+        self._is_asked = False
+        self._takes_frames = True
+
+    async def run(self, requests: AsyncIterator[pb.InferRequest]) -> Ending:
+        config = self._config
+        welcome = pb.Welcome(
+            window=config.window,
+            max_message_bytes=config.max_message_bytes,
+            max_chains=self._caller.histories.limit,
+            takes_health=True,
+        )
+        self._start(self._write(pb.InferResponse(welcome=welcome)))
+        reading = asyncio.create_task(self._read(requests))
+        reading.add_done_callback(self._check)
+        # Spread out, so that streams which began together do not all move together.
+        lifetime_s = config.stream_lifetime_s * random.uniform(0.75, 1)
+        aging = self._loop.call_later(lifetime_s, self.ask_to_reopen, config.client_timeout_s)
+        try:
+            return await self._ending
+        finally:
+            for waiting in (aging, self._timer, reading, *self._tasks):
+                if waiting:
+                    waiting.cancel()
+            self._caller.histories.clear()
+
+    def ask_to_reopen(self, patience_s: float) -> None:
+        """After `patience_s`, the stream ends as soon as the frames in hand are answered."""
+        if not self._is_asked:
+            self._is_asked = True
+            self._start(self._write(pb.InferResponse(reopen=pb.Reopen())))
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self._loop.call_later(patience_s, self._finish)
+
+    def end(self, code: grpc.StatusCode, details: str) -> None:
+        if not self._ending.done():
+            self._ending.set_result((code, details))
+
+    async def _read(self, requests: AsyncIterator[pb.InferRequest]) -> None:
+        while await self._slots.acquire() and (request := await anext(requests, None)) and self._takes_frames:
+            if request.HasField("frame"):
+                self._received.inc(request.ByteSize())
+                # Tasks start in the order of their creation, which keeps each chain in order.
+                self._start(self._answer(request.frame))
+            elif request.HasField("health"):
+                self._on_health(request.health)
+                self._slots.release()
+            else:
+                self.end(
+                    grpc.StatusCode.INVALID_ARGUMENT, "after Hello, a stream carries only frames and health"
+                )
+                return
+        self._finish()
+
+    async def _answer(self, frame: pb.Frame) -> None:
+        response = pb.InferResponse(result=await self.model.answer(frame, self._caller))
+        self._sent.inc(response.ByteSize())
+        await self._write(response)
+        self._slots.release()
+
+    async def _write(self, response: pb.InferResponse) -> None:
+        async with self._writing:
+            timeout_s = self._config.client_timeout_s
+            timer = self._loop.call_later(
+                timeout_s, self.end, grpc.StatusCode.DEADLINE_EXCEEDED, "the client does not read its results"
+            )
+            try:
+                await self.context.write(response)
+            finally:
+                timer.cancel()
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._check)
+
+    def _check(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            # Mostly a write to an edge that has left.
+            self.end(grpc.StatusCode.UNAVAILABLE, f"the stream broke: {error}")
+        elif not self._takes_frames and not self._tasks:
+            self.end(*_DONE)
+
+    def _finish(self) -> None:
+        self._takes_frames = False
+        if not self._tasks:
+            self.end(*_DONE)

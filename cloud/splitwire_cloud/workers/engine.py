@@ -1,0 +1,43 @@
+"""A worker's models. Each has its own thread, so one can load while the others serve."""
+
+from concurrent.futures import Future
+from typing import Any
+
+from splitwire_cloud.workers.calls import Call, Load, Outcome, Run
+from splitwire_cloud.workers.model import WorkerModel
+from splitwire_common.threads import LargeStackExecutor
+
+
+class Engine:
+    def __init__(self) -> None:
+        self._threads: dict[str, LargeStackExecutor] = {}
+        self._models: dict[str, WorkerModel] = {}
+
+    def submit(self, call: Call) -> Future[Any]:
+        """From one thread. Each Load is followed by an Unload, also if it has failed."""
+        if isinstance(call, Run):
+            return self._threads[call.digest].submit(self._run, call)
+        if isinstance(call, Load):
+            self._threads[call.digest] = thread = LargeStackExecutor(1, "splitwire-bottom")
+            return thread.submit(self._load, call)
+        return self._unload(call.digest)
+
+    def close(self) -> None:
+        for digest in list(self._threads):
+            self._unload(digest)
+
+    def _load(self, call: Load) -> None:
+        self._models[call.digest] = WorkerModel(call)
+
+    def _run(self, call: Run) -> list[Outcome]:
+        return self._models[call.digest].run(call.cut, call.tasks)
+
+    def _unload(self, digest: str) -> Future[None]:
+        def close() -> None:
+            if model := self._models.pop(digest, None):
+                model.close()
+
+        thread = self._threads.pop(digest, None) or LargeStackExecutor(1)
+        closed = thread.submit(close)
+        thread.shutdown(wait=False)
+        return closed

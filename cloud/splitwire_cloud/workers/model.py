@@ -1,0 +1,195 @@
+"""A bundle as a worker runs it: decode, bottom net and head, for a batch of frames."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from splitwire_cloud.runtime_choice import open_cloud_runtime
+from splitwire_cloud.workers.calls import (
+    BrokenRuntimeError,
+    FrameTask,
+    ImageTask,
+    Load,
+    Outcome,
+    Task,
+    image_route,
+    portable,
+)
+from splitwire_common.bundle import Bundle
+from splitwire_common.codecs import Codec
+from splitwire_common.detections import Detections
+from splitwire_common.errors import (
+    FrameTooLargeError,
+    InferenceError,
+    SplitwireError,
+    TensorError,
+    UsageError,
+)
+from splitwire_common.heads import Postprocessor
+from splitwire_common.images import load_encoded
+from splitwire_common.limits import DEFAULT_MAX_MESSAGE_BYTES, MAX_UPLOAD_PIXELS
+from splitwire_common.memory import release_freed_memory
+from splitwire_common.net import MXNET
+from splitwire_common.preprocess import Placement, in_source_pixels, preprocess
+from splitwire_common.runtimes.base import Runtime
+from splitwire_common.tensors import Tensors
+from splitwire_common.wire import inference_pb2 as pb
+from splitwire_common.wire import messages
+
+logger = logging.getLogger(__name__)
+
+# Room in a reply for what surrounds its tensors.
+_ENVELOPE_BYTES = 256
+
+
+@dataclass
+class _Item:
+    task: Task
+    outcome: Outcome = field(default_factory=Outcome)
+    has_failed: bool = False
+    # The crossing tensors, and then the outputs.
+    tensors: Tensors = field(default_factory=dict)
+    min_score: float | None = None
+    nms_iou: float | None = None
+    wants_raw: bool = False
+    placement: Placement | None = None
+
+
+class WorkerModel:
+    """One thread opens, runs and closes it."""
+
+    def __init__(self, load: Load) -> None:
+        self._load = load
+        self._top: Runtime | None = None
+        with contextlib.ExitStack() as stack:
+            self._bundle = bundle = stack.enter_context(Bundle(load.path, name=load.name))
+            manifest = bundle.manifest
+            outputs = manifest.cuts[0].bottom.outputs
+            self._postprocess = Postprocessor(manifest.spec, outputs) if manifest.spec.head else None
+            self._codecs = [Codec(manifest, route, bundle) for route in manifest.routes]
+            for codec in self._codecs:
+                codec.warm_up(decoder=True)
+            self._bottoms: list[Runtime] = []
+            for cut in manifest.cuts:
+                runtime = open_cloud_runtime(load.runtime, bundle, cut.bottom, load.options)
+                self._bottoms.append(stack.enter_context(contextlib.closing(runtime)))
+                runtime.warm_up()
+            self._open = stack.pop_all()
+        release_freed_memory()
+
+    def close(self) -> None:
+        self._open.close()
+        release_freed_memory()
+
+    def run(self, cut: int, tasks: list[Task]) -> list[Outcome]:
+        """Whatever goes wrong with a frame is its own outcome. Raises BrokenRuntimeError."""
+        items = [_Item(task) for task in tasks]
+        for item in items:
+            if isinstance(item.task, FrameTask):
+                with self._step(item, "decode"):
+                    self._decode(item, item.task)
+            else:
+                with self._step(item, "top"):
+                    self._run_top(item, item.task)
+        self._run_bottom(self._bottoms[cut], [item for item in items if not item.has_failed])
+        for item in items:
+            if not item.has_failed:
+                with self._step(item, "head"):
+                    item.outcome.value = self._reply(item)
+        return [item.outcome for item in items]
+
+    @contextlib.contextmanager
+    def _step(self, item: _Item, stage: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        except Exception as error:
+            if not isinstance(error, SplitwireError):
+                logger.exception("%s: the stage %s failed", self._load.name, stage)
+            item.has_failed = True
+            if isinstance(item.task, ImageTask):
+                item.outcome.value = portable(error)
+            else:
+                cause = TensorError(str(error)) if isinstance(error, UsageError) else error
+                item.outcome.value = pb.Result(error=messages.error_to_wire(cause)).SerializeToString()
+        item.outcome.timings_ms[stage] = (time.perf_counter() - start) * 1000
+
+    def _decode(self, item: _Item, task: FrameTask) -> None:
+        frame = pb.Frame.FromString(task.frame)
+        item.min_score = frame.min_score if frame.HasField("min_score") else None
+        item.nms_iou = frame.nms_iou if frame.HasField("nms_iou") else None
+        item.wants_raw = frame.raw
+        _check_thresholds(item)
+        parts = messages.parts_by_name(frame)
+        item.tensors = self._codecs[frame.route].decode(parts, frame.level, None, task.followed)
+
+    def _run_top(self, item: _Item, task: ImageTask) -> None:
+        manifest, load = self._bundle.manifest, self._load
+        if self._postprocess is None:
+            raise UsageError(f"the spec of {load.name} has no head, so it finds no boxes")
+        item.min_score, item.nms_iou = task.min_score, task.nms_iou
+        _check_thresholds(item)
+        pixels, item.placement = preprocess(load_encoded(task.image, MAX_UPLOAD_PIXELS), manifest.spec.input)
+        net = image_route(manifest).top
+        if self._top is None:
+            # Only now, since most servers never get a picture.
+            top = open_cloud_runtime(
+                load.runtime if MXNET in net.graphs else "auto", self._bundle, net, load.options, "top net"
+            )
+            self._top = self._open.enter_context(contextlib.closing(top))
+        item.tensors = self._top.run({net.inputs[0].name: pixels})
+
+    def _run_bottom(self, runtime: Runtime, items: list[_Item]) -> None:
+        if len(items) > 1 and runtime.net.batchable:
+            start = time.perf_counter()
+            try:
+                outputs = runtime.run(
+                    {
+                        name: np.concatenate([item.tensors[name] for item in items])
+                        for name in items[0].tensors
+                    }
+                )
+            except SplitwireError as error:
+                logger.warning("%s: a batch failed, so its frames run alone: %s", self._load.name, error)
+            else:
+                for row, item in enumerate(items):
+                    item.tensors = {name: array[row : row + 1] for name, array in outputs.items()}
+                    item.outcome.timings_ms["bottom"] = (time.perf_counter() - start) * 1000
+                return
+        for item in items:
+            with self._step(item, "bottom"):
+                item.tensors = runtime.run(item.tensors)
+        if items and all(item.has_failed for item in items):
+            try:
+                runtime.run(
+                    {spec.name: np.zeros(spec.static_shape, spec.dtype) for spec in runtime.net.inputs}
+                )
+            except InferenceError as error:
+                raise BrokenRuntimeError(str(error)) from error
+
+    def _reply(self, item: _Item) -> bytes | Detections:
+        if self._postprocess is None or item.wants_raw:
+            return _raw_result(item.tensors).SerializeToString()
+        found = self._postprocess(item.tensors, item.min_score, item.nms_iou)
+        if item.placement:
+            return in_source_pixels(found, item.placement)
+        return pb.Result(detections=messages.detections_to_wire(found)).SerializeToString()
+
+
+def _check_thresholds(item: _Item) -> None:
+    for name, value in (("min_score", item.min_score), ("nms_iou", item.nms_iou)):
+        if value is not None and not 0 <= value <= 1:
+            raise TensorError(f"{name} must be between 0 and 1, not {value}")
+
+
+def _raw_result(outputs: Tensors) -> pb.Result:
+    size = sum(array.nbytes + len(name.encode()) + _ENVELOPE_BYTES for name, array in outputs.items())
+    if size > DEFAULT_MAX_MESSAGE_BYTES:
+        raise FrameTooLargeError(
+            f"the raw outputs take {size:,} bytes; the limit on a reply is {DEFAULT_MAX_MESSAGE_BYTES:,}"
+        )
+    return pb.Result(tensors=messages.tensors_to_wire(outputs))
