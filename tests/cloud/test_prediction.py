@@ -59,13 +59,13 @@ def codes(answer):
 
 
 def test_a_flood_of_interleaved_chains_is_decoded_in_order(exchange, clip, monkeypatch):
-    real, calls = Codec.decode, itertools.count()
+    real, calls = Codec.follow, itertools.count()
 
     def slow_at_first(*arguments):
         time.sleep(0 if next(calls) else 0.3)  # A chance for the others to overtake it.
         return real(*arguments)
 
-    monkeypatch.setattr(Codec, "decode", slow_at_first)
+    monkeypatch.setattr(Codec, "follow", slow_at_first)
     frames = [frame for pair in zip(clip(50), clip(50, chain=2, seed=1), strict=True) for frame in pair]
     assert codes(exchange(frames)) == [OK] * 100
 

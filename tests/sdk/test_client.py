@@ -157,10 +157,12 @@ def test_an_endless_source_is_read_only_a_window_ahead_and_can_be_left(client):
     assert next(taken) <= 5
 
 
-def test_the_stages_of_successive_frames_overlap(client, monkeypatch):
-    """At one moment frame 0 is in the bottom net, 1 in the decoder, 2 in the encoder, 3 in the top net."""
-    meeting, all_started = threading.Barrier(4, timeout=30), threading.Event()
-    calls, first_decoding = collections.defaultdict(itertools.count), threading.Event()
+@pytest.mark.parametrize("servers_stage", ["decode", "bottom"])
+def test_the_stages_of_successive_frames_overlap(servers_stage, client, monkeypatch):
+    """At one moment frame 0 is with the server's worker, 1 in the encoder, and 2 in the top net."""
+    meeting, all_started = threading.Barrier(3, timeout=30), threading.Event()
+    calls, held = collections.defaultdict(itertools.count), {servers_stage: 0, "encode": 1, "top": 2}
+    met = set()
 
     def hold(owner, method, stage_of):
         real = getattr(owner, method)
@@ -168,14 +170,9 @@ def test_the_stages_of_successive_frames_overlap(client, monkeypatch):
         def waiting(self, tensors, *rest):
             stage = stage_of(tensors)
             all_started.wait(30)
-            number = next(calls[stage])
-            # Frame 1 could otherwise reach the decoder first, which would hold frame 0 in its place.
-            if stage == "decode":
-                first_decoding.set()
-            elif (stage, number) == ("top", 1):
-                first_decoding.wait(30)
-            if number == ["bottom", "decode", "encode", "top"].index(stage):
+            if next(calls[stage]) == held.get(stage):
                 meeting.wait()
+                met.add(stage)
             return real(self, tensors, *rest)
 
         monkeypatch.setattr(owner, method, waiting)
@@ -189,6 +186,7 @@ def test_the_stages_of_successive_frames_overlap(client, monkeypatch):
         wait_until(lambda: top._frames_under_way == 4)
         all_started.set()
         assert [len(found) for found in results.result()] == [1] * 4
+    assert met == set(held)
 
 
 def test_calls_that_wait_for_the_window_do_not_time_out(squares_server, monkeypatch):

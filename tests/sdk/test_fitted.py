@@ -69,16 +69,16 @@ class Tap:
 
 @pytest.fixture
 def tap(offline, monkeypatch):
-    tap, real, decode = Tap(), ServedModel.answer, Codec.decode
+    tap, real, follow = Tap(), ServedModel.answer, Codec.follow
 
-    def answer(self, frame, kept):
+    def answer(self, frame, caller):
         try:
-            is_key = bool(decode(offline.codec, {"": frame.parts[0].data}, frame.level))
+            is_key = bool(follow(offline.codec, {"": frame.parts[0].data}, frame.level, None))
         except MissingReferenceError:
             is_key = False
         tap.arrivals.append(Arrival(frame.id, frame.chain, is_key, pb.InferRequest(frame=frame).ByteSize()))
         tap.before.get(len(tap.arrivals) - 1, id)(frame)
-        return real(self, frame, kept)
+        return real(self, frame, caller)
 
     monkeypatch.setattr(ServedModel, "answer", answer)
     return tap
@@ -212,7 +212,7 @@ def test_a_server_that_refuses_even_key_frames_gives_an_error(client, tap, monke
     def refuse(*_):
         raise MissingReferenceError("send a key frame")
 
-    monkeypatch.setattr(Codec, "decode", refuse)
+    monkeypatch.setattr(Codec, "follow", refuse)
     with pytest.raises(splitwire.TensorError, match="send a key frame"):
         list(client.stream(shots(1)))
     assert [arrival.chain for arrival in tap.arrivals] == [1, 1, 0]
@@ -233,10 +233,11 @@ def test_a_frame_that_fails_in_either_net_leaves_the_chain_whole(net_input, erro
 
     def start(self, inputs):
         outputs = real(self, inputs)()
-        if net_input in inputs and next(calls) == 5:
-            if net_input == "colours":
-                raise splitwire.InferenceError("out of memory")
+        if net_input == "pixels" and "pixels" in inputs and next(calls) == 5:
             outputs["colours_peak"][:] = np.nan
+        # By its red square, not by counting: the frame may come in a batch, and then again alone.
+        if net_input == "colours" and any(frame[0].argmax() == 5 for frame in inputs.get("colours", [])):
+            raise splitwire.InferenceError("out of memory")
         return lambda: outputs
 
     monkeypatch.setattr(Runtime, "start", start)
@@ -348,7 +349,7 @@ def test_the_stages_of_a_chain_overlap_and_stay_off_the_event_loop(client, monke
         monkeypatch.setattr(owner, method, waiting)
 
     hold(Runtime, "start", 0, lambda tensors: "colours" in tensors)
-    hold(Codec, "decode", 1)
+    hold(Codec, "follow", 1)
     hold(Codec, "encode", 2)
     hold(Runtime, "start", 3, lambda tensors: "pixels" in tensors)
     assert_follows_the_square(client.stream(shots(4)), range(4))
