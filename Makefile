@@ -38,6 +38,7 @@ benchmark: $(VENV)/.dev-installed
 	$(BIN)/python -m benchmarks.large_model
 	$(BIN)/python -m benchmarks.fitted_codec
 	$(BIN)/python -m benchmarks.edge_daemon
+	$(BIN)/python -m benchmarks.fleet_server
 
 $(BIN)/python:
 	$(PYTHON) scripts/make_venv.py $(VENV)
