@@ -20,6 +20,8 @@ from splitwire_edge.daemon.window import Ticket
 _MAX_UNDER_WAY = 64
 # While all that is left is under way.
 _IDLE_S = 0.1
+# After an outage. On a slow link, one key frame from the spool would hold up live results for seconds.
+_LIVE_HEAD_START_S = 0.5
 
 
 class Replay:
@@ -34,7 +36,10 @@ class Replay:
     async def run(self) -> None:
         parts, link, turn = self._parts, self._parts.link, None
         while True:
+            was_down = not link.session
             await parts.changes.until(lambda: link.session and self.sendable_digests())
+            if was_down:
+                await asyncio.sleep(_LIVE_HEAD_START_S)
             await self._room.acquire()
             ticket = await link.window.admit(is_replay=True)
             session = link.session
