@@ -22,8 +22,8 @@ POLL_S = 1.0
 class Repository:
     """Each path is a bundle or a folder.
 
-    `load` and `unload` are called once for each digest, one at a time. A version is visible only after
-    `load` has returned, and no longer when `unload` is called.
+    `load` and `unload` take turns for each digest. Loads come one at a time, and wait for no other digest's
+    unload. A version is visible only after `load` has returned, and no longer when `unload` is called.
     """
 
     def __init__(
@@ -37,6 +37,7 @@ class Repository:
         self._load, self._unload = load, unload
         self._models: dict[str, Model] = {}
         self._copies: dict[str, PrivateCopy] = {}
+        self._unloading: dict[str, asyncio.Task[None]] = {}
         self._catalogue = Catalogue()
         # What is wrong now, by path.
         self.problems: dict[str, str] = {}
@@ -47,13 +48,18 @@ class Repository:
         await self._refresh(is_first_scan=True)
 
     async def watch(self) -> None:
-        while True:
-            await asyncio.sleep(POLL_S)
-            await self.refresh()
+        try:
+            while True:
+                await asyncio.sleep(POLL_S)
+                await self._refresh(is_first_scan=False)
+        finally:
+            for unloading in self._unloading.values():
+                unloading.cancel()
 
     async def refresh(self) -> None:
-        """One scan. A change to a bundle takes two."""
+        """One scan, and the unloads that follow from it. A change to a bundle takes two."""
         await self._refresh(is_first_scan=False)
+        await asyncio.gather(*self._unloading.values())
 
     def close(self) -> None:
         """Frees the copies, without calling `unload`."""
@@ -96,7 +102,9 @@ class Repository:
                 self._publish()
             problems = model.problems() | problems
         # Last, so that a bundle which only moved to another name is not loaded anew.
-        await self._unload_unused()
+        for digest in self._copies.keys() - self._catalogue.by_digest.keys() - self._unloading.keys():
+            # Beside the scans, since its streams may take long to drain.
+            self._unloading[digest] = asyncio.create_task(self._unload_and_close(digest))
         for place, problem in problems.items():
             if self.problems.get(place) != problem:
                 logger.warning("%s", problem)
@@ -127,10 +135,12 @@ class Repository:
     async def _copy_and_load(self, path: Path, name: str) -> str:
         copy = await asyncio.to_thread(PrivateCopy, path, name)
         digest = copy.version.digest
-        if digest in self._copies:
+        if digest in self._copies and digest not in self._unloading:
             await asyncio.to_thread(copy.close)
             return digest
         try:
+            if unloading := self._unloading.get(digest):
+                await unloading
             await self._load(copy.version)
         except BaseException:
             copy.close()
@@ -152,12 +162,14 @@ class Repository:
                 logger.info("the default of %s is now %s, after %s", version.name, version.tag, before.tag)
         self._catalogue = Catalogue(versions, defaults)
 
-    async def _unload_unused(self) -> None:
-        for digest in self._copies.keys() - self._catalogue.by_digest.keys():
-            version = self._copies[digest].version
-            try:
-                await self._unload(version)
-            except Exception:
-                logger.exception("unloading %s %s failed", version.name, digest[:12])
+    async def _unload_and_close(self, digest: str) -> None:
+        version = self._copies[digest].version
+        try:
+            await self._unload(version)
+        except Exception:
+            logger.exception("unloading %s %s failed", version.name, digest[:12])
+        try:
             await asyncio.to_thread(self._copies.pop(digest).close)
-            logger.info("unloaded %s %s", version.name, digest[:12])
+        finally:
+            del self._unloading[digest]
+        logger.info("unloaded %s %s", version.name, digest[:12])
