@@ -15,7 +15,7 @@ from splitwire_cloud.repository import Repository, Version
 from splitwire_cloud.scheduler import Scheduler
 from splitwire_cloud.security import Security
 from splitwire_cloud.served_model import ServedModel, Shared
-from splitwire_cloud.stream import Context, Stream
+from splitwire_cloud.stream import NOT_ACCEPTED, Context, Stream
 from splitwire_cloud.workers.calls import ImageTask
 from splitwire_common.detections import Detections
 from splitwire_common.errors import ModelNotFoundError, ServerUnavailableError
@@ -96,7 +96,7 @@ class Replica:
 
     def _end_if_revoked(self, stream: Stream) -> None:
         if not self.security.is_still_allowed(stream.context):
-            stream.end(grpc.StatusCode.UNAUTHENTICATED, "the token has been revoked")
+            stream.end(*NOT_ACCEPTED)
 
     async def _load(self, version: Version) -> None:
         # First, so that the workers find the codec compiled.

@@ -1,6 +1,7 @@
 """Admits frames, forms batches across streams, and hands them to idle workers."""
 
 import asyncio
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -8,11 +9,13 @@ from collections.abc import Callable
 from splitwire_cloud.config import ServerConfig
 from splitwire_cloud.fair_queue import FairQueue, Job, Net
 from splitwire_cloud.metrics import Metrics
-from splitwire_cloud.workers.calls import Outcome, Run, Task
+from splitwire_cloud.workers.calls import Outcome, Run, Task, portable
 from splitwire_cloud.workers.handles import Worker, WorkerLostError
 from splitwire_cloud.workers.pool import WorkerPool
 from splitwire_common.errors import FrameTimeoutError, InferenceError, OverloadedError, SplitwireError
 from splitwire_common.limits import MIB
+
+logger = logging.getLogger(__name__)
 
 MAX_QUEUE_FRAMES = 4096
 MAX_QUEUE_BYTES = 256 * MIB
@@ -88,7 +91,7 @@ class Scheduler:
         while idle and (first := self.queue.next):
             most, waiting = self._largest_batch(first.net), self.queue.count(first.net)
             wait_s = first.queued_at + self._config.batch_wait_s - time.monotonic()
-            if waiting < most and wait_s > 0:
+            if waiting < most and wait_s > 0 and not first.is_suspect:
                 self._timer = asyncio.get_running_loop().call_later(max(wait_s, 0.001), self._dispatch)
                 return
             if not self._config.batch_wait_s:
@@ -110,9 +113,11 @@ class Scheduler:
         except WorkerLostError as error:
             self.pool.ready.pop(worker, None)
             self._try_again(batch, error)
-        except SplitwireError as error:
+        except Exception as error:
+            if not isinstance(error, SplitwireError):
+                logger.exception("%s: a batch failed", net.model)
             for job in batch:
-                _fail(job, InferenceError(str(error)))
+                _fail(job, InferenceError(str(portable(error))))
         else:
             took_s = time.monotonic() - start
             # One slow batch, as the first of its size is, must not empty the queue.

@@ -127,7 +127,7 @@ class ServedModel:
     async def _follow(
         self, frame: pb.Frame, history: History | None, timings_ms: dict[str, float]
     ) -> list[Plane]:
-        """Before the queue, which may drop the frame: the chain's next one is predicted from it either way."""
+        """Before the queue, which may drop the frame: the next one is predicted from it either way."""
         shared = self._shared
         if shared.decoding >= _MAX_DECODING:
             raise OverloadedError("the server's decoders are overloaded; try again in 1 s", 1)

@@ -5,12 +5,13 @@ import contextlib
 from collections.abc import AsyncIterator
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from splitwire_cloud.devices import StreamLimitError
 from splitwire_cloud.replica import Replica
 from splitwire_cloud.repository import Version
 from splitwire_cloud.served_model import Caller
-from splitwire_cloud.stream import Context, Stream
+from splitwire_cloud.stream import MALFORMED, NOT_ACCEPTED, Context, Stream
 from splitwire_common.errors import BundleError, ModelNotFoundError
 from splitwire_common.event_loop import within
 from splitwire_common.wire import inference_pb2 as pb
@@ -49,7 +50,7 @@ class InferenceService:
                     await context.abort(_Code.FAILED_PRECONDITION, f"{version.name} has just been unloaded")
                 for start in range(0, len(content) or 1, _CHUNK_BYTES):
                     if not self._replica.security.is_still_allowed(context):
-                        await context.abort(_Code.UNAUTHENTICATED, "the token has been revoked")
+                        await context.abort(*NOT_ACCEPTED)
                     chunk = content[start : start + _CHUNK_BYTES]
                     await within(
                         timeout_s, context.write(pb.DownloadResponse(file_sha256=sha256, chunk=chunk))
@@ -95,6 +96,8 @@ class InferenceService:
             await context.abort(_Code.UNAVAILABLE, str(error))
         except asyncio.TimeoutError:
             await context.abort(_Code.DEADLINE_EXCEEDED, "the client neither writes nor reads")
+        except DecodeError:
+            await context.abort(*MALFORMED)
 
     async def _version_with(self, digest: str, name: str, context: Context) -> Version:
         repository = self._replica.repository

@@ -1,11 +1,13 @@
 """One edge's stream of frames and results."""
 
 import asyncio
+import math
 import random
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any, TypeAlias
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from splitwire_cloud.config import ServerConfig
 from splitwire_cloud.metrics import Metrics
@@ -15,6 +17,8 @@ from splitwire_common.wire import inference_pb2 as pb
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 Ending: TypeAlias = tuple[grpc.StatusCode, str]
 
+NOT_ACCEPTED: Ending = (grpc.StatusCode.UNAUTHENTICATED, "the credential is no longer accepted")
+MALFORMED: Ending = (grpc.StatusCode.INVALID_ARGUMENT, "a message is not an InferRequest")
 _DONE: Ending = (grpc.StatusCode.OK, "")
 
 
@@ -41,18 +45,19 @@ class Stream:
         self._tasks: set[asyncio.Task[None]] = set()
         self._ending: asyncio.Future[Ending] = self._loop.create_future()
         self._timer: asyncio.TimerHandle | None = None
-        self._is_asked = False
+        self._finish_at = math.inf
         self._takes_frames = True
-
-    async def run(self, requests: AsyncIterator[pb.InferRequest]) -> Ending:
-        config = self._config
         welcome = pb.Welcome(
             window=config.window,
             max_message_bytes=config.max_message_bytes,
-            max_chains=self._caller.histories.limit,
+            max_chains=caller.histories.limit,
             takes_health=True,
         )
+        # Already now, so that no Reopen can come before it.
         self._start(self._write(pb.InferResponse(welcome=welcome)))
+
+    async def run(self, requests: AsyncIterator[pb.InferRequest]) -> Ending:
+        config = self._config
         reading = asyncio.create_task(self._read(requests))
         reading.add_done_callback(self._check)
         # Spread out, so that streams which began together do not all move together.
@@ -67,12 +72,17 @@ class Stream:
             self._caller.histories.clear()
 
     def ask_to_reopen(self, patience_s: float) -> None:
-        """After `patience_s`, the stream ends as soon as the frames in hand are answered."""
-        if not self._is_asked:
-            self._is_asked = True
-            self._start(self._write(pb.InferResponse(reopen=pb.Reopen())))
+        """After `patience_s`, the stream ends as soon as the frames in hand are answered.
+
+        Asking again can only bring that forward.
+        """
+        if (finish_at := self._loop.time() + patience_s) >= self._finish_at:
+            return
         if self._timer:
             self._timer.cancel()
+        else:
+            self._start(self._write(pb.InferResponse(reopen=pb.Reopen())))
+        self._finish_at = finish_at
         self._timer = self._loop.call_later(patience_s, self._finish)
 
     def end(self, code: grpc.StatusCode, details: str) -> None:
@@ -118,7 +128,10 @@ class Stream:
 
     def _check(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()):
+        error = None if task.cancelled() else task.exception()
+        if isinstance(error, DecodeError):
+            self.end(*MALFORMED)
+        elif error:
             # Mostly a write to an edge that has left.
             self.end(grpc.StatusCode.UNAVAILABLE, f"the stream broke: {error}")
         elif not self._takes_frames and not self._tasks:

@@ -5,6 +5,7 @@ from typing import Any
 
 from splitwire_cloud.workers.calls import Call, Load, Outcome, Run
 from splitwire_cloud.workers.model import WorkerModel
+from splitwire_common.errors import InferenceError
 from splitwire_common.threads import LargeStackExecutor
 
 
@@ -16,7 +17,12 @@ class Engine:
     def submit(self, call: Call) -> Future[Any]:
         """From one thread. Each Load is followed by an Unload, also if it has failed."""
         if isinstance(call, Run):
-            return self._threads[call.digest].submit(self._run, call)
+            if thread := self._threads.get(call.digest):
+                return thread.submit(self._run, call)
+            # A frame's second try can come after its model has gone.
+            refusal: Future[None] = Future()
+            refusal.set_exception(InferenceError("the model has been unloaded"))
+            return refusal
         if isinstance(call, Load):
             self._threads[call.digest] = thread = LargeStackExecutor(1, "splitwire-bottom")
             return thread.submit(self._load, call)

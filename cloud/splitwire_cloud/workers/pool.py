@@ -91,7 +91,7 @@ class WorkerPool:
                 lost = WorkerLostError(f"a new worker does not start: {error}")
                 wait_s = min(2 * wait_s + 0.5, _LONGEST_WAIT_S)
             else:
-                # Frames that crash a worker must not slow its return, but one that dies at once must not spin.
+                # Frames that crash a worker must not slow its return, but nor must a dying one spin.
                 wait_s = max(0.0, started_at + 1 - time.monotonic())
             logger.error("%s; another takes its place", lost)
             self._metrics.worker_restarts.labels(lost.reason).inc()
