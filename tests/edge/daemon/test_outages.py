@@ -208,6 +208,8 @@ def test_it_takes_new_versions_keeps_what_the_server_refuses_and_forgets_old_fil
             if digests[1:]:
                 daemon.wait_for(lambda: daemon.metric("spool_stranded_frames") >= 10)
                 assert "a model version that the server lacks" in daemon.get("health")
+                # The warning comes with the next round of upkeep, which needs the link to be up.
+                daemon.wait_for(lambda: "need a model version that the server lacks" in daemon.log)
             sizes.append(len(list(files.iterdir())))
 
     with DaemonProcess(tmp_path, address, {"yard": red_camera.url}, model_check_s=1) as daemon:
@@ -220,7 +222,6 @@ def test_it_takes_new_versions_keeps_what_the_server_refuses_and_forgets_old_fil
         with server(versions[0], listen=address):
             daemon.wait_for(lambda: set(waiting) <= {record["id"] for record in daemon.records()})
     assert sizes[0] < sizes[1] == sizes[2]
-    assert "need a model version that the server lacks" in daemon.log
     assert {record["digest"] for record in daemon.records() if record["id"] in waiting} == {digests[0]}
 
 
