@@ -111,14 +111,21 @@ class ServedModel:
         routes, followed = self._manifest.routes, None
         if frame.route >= len(routes):
             raise TensorError(f"the frame names route {frame.route}, but the bundle has {len(routes)} routes")
-        self._shared.devices.count_frame(caller.device)
         if frame.chain and routes[frame.route].fit:
             # Nothing may be awaited before this, or another frame could pass.
             async with caller.histories.turn:
-                followed = await self._follow(
-                    frame, caller.histories.of(frame.route, frame.chain), timings_ms
-                )
+                history = caller.histories.of(frame.route, frame.chain)
+                try:
+                    self._shared.devices.count_frame(caller.device)
+                    followed = await self._follow(frame, history, timings_ms)
+                except (TensorError, OverloadedError):
+                    # Against an older reference, the next frame could pass for damaged, and be lost.
+                    if history is not None:
+                        history.reset()
+                    raise
             next(part for part in frame.parts if part.name == FITTED_PART).data = b""
+        else:
+            self._shared.devices.count_frame(caller.device)
         task = FrameTask(frame.SerializeToString(), followed)
         return await self._shared.scheduler.run(
             self._nets[routes[frame.route].cut], caller.device, task, expires_at
@@ -136,13 +143,8 @@ class ServedModel:
             start = time.perf_counter()
             try:
                 return self._codecs[frame.route].follow(messages.parts_by_name(frame), frame.level, history)
-            except (TensorError, UsageError) as error:
-                # Against an older reference, the next frame could pass for damaged, and not be sent again.
-                if history is not None:
-                    history.reset()
-                if isinstance(error, UsageError):
-                    raise TensorError(str(error)) from error
-                raise
+            except UsageError as error:
+                raise TensorError(str(error)) from error
             finally:
                 timings_ms["decode"] = (time.perf_counter() - start) * 1000
 

@@ -6,8 +6,10 @@ import time
 import grpc
 import pytest
 
-from splitwire_cloud import histories
+from splitwire_cloud import histories, served_model
+from splitwire_cloud.devices import Devices
 from splitwire_common.codecs import Codec
+from splitwire_common.errors import OverloadedError
 from splitwire_common.wire import inference_pb2 as pb
 from splitwire_common.wire import inference_pb2_grpc as rpc
 from tests.fitted_support import Offline, fitted_square_finder, speckles
@@ -104,6 +106,22 @@ def test_what_follows_a_bad_key_frame_is_not_decoded_from_an_older_one(spoil, me
     answer = exchange(frames)
     assert codes(answer) == [OK, INVALID, KEY_FRAME_NEEDED, OK, OK]
     assert message in answer[1][1].message
+
+
+@pytest.mark.parametrize("limit", ["rate", "decoders"])
+def test_what_follows_a_refused_key_frame_is_asked_for_again(limit, serve, bundle, clip, monkeypatch):
+    def refuse(*_):
+        raise OverloadedError("too fast", 1)
+
+    stream, (key, predicted) = serve(bundle).stream(), clip(2)
+    assert stream.ask(clip(1, seed=1)[0]).error.code == OK
+    with monkeypatch.context() as patch:
+        if limit == "rate":
+            patch.setattr(Devices, "count_frame", refuse)
+        else:
+            patch.setattr(served_model, "_MAX_DECODING", 0)
+        assert stream.ask(key).error.code == pb.FrameError.CODE_OVERLOADED
+    assert stream.ask(predicted).error.code == KEY_FRAME_NEEDED
 
 
 @pytest.mark.parametrize("limit", ["MAX_CHAINS", "MAX_HISTORY_BYTES"])
