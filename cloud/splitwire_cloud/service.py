@@ -11,6 +11,7 @@ from splitwire_cloud.devices import StreamLimitError
 from splitwire_cloud.replica import Replica
 from splitwire_cloud.repository import Version
 from splitwire_cloud.served_model import Caller
+from splitwire_cloud.shared_files import SharedFiles
 from splitwire_cloud.stream import MALFORMED, NOT_ACCEPTED, Context, Stream
 from splitwire_common.errors import BundleError, ModelNotFoundError
 from splitwire_common.event_loop import within
@@ -23,7 +24,7 @@ _CHUNK_BYTES = 32 * 1024
 
 class InferenceService:
     def __init__(self, replica: Replica) -> None:
-        self._replica = replica
+        self._replica, self._files = replica, SharedFiles()
 
     async def GetModel(self, request: pb.GetModelRequest, context: Context) -> pb.GetModelResponse:
         try:
@@ -36,26 +37,14 @@ class InferenceService:
 
     async def Download(self, request: pb.DownloadRequest, context: Context) -> None:
         version = await self._version_with(request.digest, "", context)
-        downloaded, timeout_s = (
-            self._replica.metrics.downloaded.labels(version.name),
-            self._replica.config.client_timeout_s,
-        )
         async with self._admitted(context):
             for sha256 in dict.fromkeys(request.file_sha256s):
                 if sha256 not in version.bundle.manifest.file_sizes:
                     await context.abort(_Code.INVALID_ARGUMENT, f"the bundle has no file {sha256!r:.80}")
                 try:
-                    content = await asyncio.to_thread(version.bundle.read, sha256)
+                    await self._send_file(version, sha256, context)
                 except BundleError:
                     await context.abort(_Code.FAILED_PRECONDITION, f"{version.name} has just been unloaded")
-                for start in range(0, len(content) or 1, _CHUNK_BYTES):
-                    if not self._replica.security.is_still_allowed(context):
-                        await context.abort(*NOT_ACCEPTED)
-                    chunk = content[start : start + _CHUNK_BYTES]
-                    await within(
-                        timeout_s, context.write(pb.DownloadResponse(file_sha256=sha256, chunk=chunk))
-                    )
-                    downloaded.inc(len(chunk))
 
     async def Infer(self, requests: AsyncIterator[pb.InferRequest], context: Context) -> None:
         replica = self._replica
@@ -80,6 +69,19 @@ class InferenceService:
                 code, details = await stream.run(requests)
         if code != _Code.OK:
             await context.abort(code, details)
+
+    async def _send_file(self, version: Version, sha256: str, context: Context) -> None:
+        replica = self._replica
+        downloaded = replica.metrics.downloaded.labels(version.name)
+        async with self._files.holding(version.bundle, sha256) as content:
+            for start in range(0, len(content) or 1, _CHUNK_BYTES):
+                if not replica.security.is_still_allowed(context):
+                    await context.abort(*NOT_ACCEPTED)
+                response = pb.DownloadResponse(
+                    file_sha256=sha256, chunk=content[start : start + _CHUNK_BYTES]
+                )
+                await within(replica.config.client_timeout_s, context.write(response))
+                downloaded.inc(len(response.chunk))
 
     @contextlib.asynccontextmanager
     async def _admitted(self, context: Context) -> AsyncIterator[str]:
