@@ -74,6 +74,9 @@ def monitoring(address: str, replica: Replica) -> Iterator[None]:
                 return 200, asyncio.run_coroutine_threadsafe(exposition(), loop).result(_STUCK_S)
         elif path not in ("/live", "/ready"):
             return 404, b"there are /metrics, /ready and /live\n"
+        elif replica.scheduler.pool.is_beyond_repair:
+            # A proxy leaves open connections alone, so only a restart moves their edges elsewhere.
+            return 503, b"no worker starts\n"
         elif time.monotonic() - replica.alive_at < _STUCK_S:
             return (200, b"ok\n") if path == "/live" or replica.is_ready else (503, b"not ready\n")
         return 503, b"stuck\n"

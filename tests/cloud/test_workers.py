@@ -7,7 +7,7 @@ import sys
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from splitwire_cloud.workers import handles
+from splitwire_cloud.workers import handles, pool
 from splitwire_cloud.workers.calls import Run
 from splitwire_cloud.workers.engine import Engine
 from splitwire_common.errors import InferenceError
@@ -67,6 +67,18 @@ def test_a_worker_killed_mid_batch_costs_no_frame_and_readiness_follows(serve, f
     assert all(map(is_right, stream.results(3).values()))
     assert readiness(site) == (True, 200, 1, 200)
     assert f"worker {pid} died of SIGKILL" in caplog.text
+
+
+def test_a_server_that_cannot_start_a_worker_any_more_asks_for_a_restart(serve, folder, monkeypatch):
+    monkeypatch.setattr(pool, "_MAX_FAILED_STARTS", 2)
+    site = serve(workers=1)
+    site.stream().send(HANGS_ONCE)
+    pid, _ = struck(folder)
+    with monkeypatch.context() as patch:
+        patch.setattr(handles, "_LAUNCHER", "raise SystemExit(1)")
+        os.kill(pid, signal.SIGKILL)
+        wait_until(lambda: site.probe("live") == 503)
+    wait_until(lambda: site.probe("live") == site.probe("ready") == 200, TIMEOUT_S)
 
 
 def test_a_hung_worker_is_killed_and_its_frame_runs_in_the_next(serve, folder):

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 _LOAD_TIMEOUT_S = 600.0
 _LONGEST_WAIT_S = 30.0
+_MAX_FAILED_STARTS = 5
 
 
 class WorkerPool:
@@ -28,11 +29,18 @@ class WorkerPool:
         self.size = max(1, config.workers)
         self.ready: dict[Worker, RuntimeOptions] = {}
         self._loads: dict[str, Callable[[RuntimeOptions], Load]] = {}
+        # Since a worker last became ready.
+        self._failed_starts = 0
         # A new worker and a new model must not pass each other.
         self._loading, self._one_is_ready = asyncio.Lock(), asyncio.Event()
         self._keepers = [
             asyncio.create_task(self._keep(options)) for options in list(map(self._options, range(self.size)))
         ]
+
+    @property
+    def is_beyond_repair(self) -> bool:
+        """No worker is up, and new ones keep failing, as when the GPU has gone. Any thread may ask."""
+        return not self.ready and self._failed_starts >= _MAX_FAILED_STARTS * self.size
 
     async def load(self, digest: str, name: str, path: str) -> None:
         """One worker goes first, so that a bundle which crashes it costs no more than that."""
@@ -89,6 +97,7 @@ class WorkerPool:
                 lost = await self._live(options)
             except (SplitwireError, OSError) as error:
                 lost = WorkerLostError(f"a new worker does not start: {error}")
+                self._failed_starts += 1
                 wait_s = min(2 * wait_s + 0.5, _LONGEST_WAIT_S)
             else:
                 # Frames that crash a worker must not slow its return, but nor must a dying one spin.
@@ -103,7 +112,7 @@ class WorkerPool:
             async with self._loading:
                 for call in self._loads.values():
                     await worker.call(call(options), _LOAD_TIMEOUT_S)
-                self.ready[worker] = options
+                self.ready[worker], self._failed_starts = options, 0
             self._changed()
             return await worker.wait_until_lost()
         finally:
