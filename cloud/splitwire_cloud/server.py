@@ -27,6 +27,8 @@ SERVICE_NAME: str = pb.DESCRIPTOR.services_by_name["SplitInference"].full_name
 # Before a stream is asked to reopen, so that the new one gets a new connection, which a proxy places anew.
 _CONNECTION_SHARE_OF_LIFETIME = 0.6
 _CALLS_PER_CONNECTION = 256
+# gRPC's options are C ints.
+_MAX_OPTION = 2**31 - 1
 # For the last results to leave.
 _FLUSH_S = 1.0
 
@@ -66,15 +68,15 @@ async def serving(paths: Sequence[Path], config: ServerConfig) -> AsyncIterator[
 
 
 def _options(config: ServerConfig) -> list[tuple[str, int]]:
-    age_ms = min(round(_CONNECTION_SHARE_OF_LIFETIME * config.stream_lifetime_s * 1000), 2**31 - 1)
+    age_ms = min(round(_CONNECTION_SHARE_OF_LIFETIME * config.stream_lifetime_s * 1000), _MAX_OPTION)
     return [
         *server_options(config.max_message_bytes, config.keepalive),
         # Without a grace period, this ends no call.
         ("grpc.max_connection_age_ms", age_ms),
         ("grpc.max_concurrent_streams", _CALLS_PER_CONNECTION),
         # Beyond 1,000 calls that Python has not taken yet, gRPC would cancel some: a fleet that reconnects.
-        ("grpc.server.max_pending_requests", config.max_streams + 1000),
-        ("grpc.server.max_pending_requests_hard_limit", config.max_streams + 3000),
+        ("grpc.server.max_pending_requests", min(config.max_streams + 1000, _MAX_OPTION)),
+        ("grpc.server.max_pending_requests_hard_limit", min(config.max_streams + 3000, _MAX_OPTION)),
     ]
 
 

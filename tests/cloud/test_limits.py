@@ -37,6 +37,10 @@ def test_beside_200_idle_streams_health_and_the_next_are_answered_and_one_too_ma
     assert is_right(site.stream().ask(2))
 
 
+def test_the_largest_limit_on_streams_that_the_flag_takes_works(serve):
+    assert is_right(serve(max_streams=2**31 - 1).stream().ask(1))
+
+
 def test_a_device_with_too_many_streams_is_refused_and_others_are_not(serve):
     site = serve(max_device_streams=1)
     first = site.stream()
