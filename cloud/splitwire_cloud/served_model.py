@@ -67,6 +67,9 @@ class ServedModel:
 
     async def answer(self, frame: pb.Frame, caller: Caller) -> pb.Result:
         """Whatever goes wrong becomes this frame's error. A chain is decoded in the order of the calls."""
+        if frame.HasField("probe"):
+            queue_us = round(min(self._shared.scheduler.wait_estimate_s, 3600) * 1e6)
+            return pb.Result(frame_id=frame.id, probed=pb.Probed(queue_us=queue_us))
         start, timings_ms = time.monotonic(), dict[str, float]()
         try:
             outcome = await self._infer(frame, caller, start + (caller.timeout_s or math.inf), timings_ms)
@@ -112,7 +115,8 @@ class ServedModel:
         if frame.route >= len(routes):
             raise TensorError(f"the frame names route {frame.route}, but the bundle has {len(routes)} routes")
         self._shared.devices.count_frame(caller.device)
-        if frame.chain and routes[frame.route].fit:
+        route = image_route(self._manifest) if frame.HasField("picture") else routes[frame.route]
+        if frame.chain and route.fit:
             # Nothing may be awaited before this, or another frame could pass.
             async with caller.histories.turn:
                 followed = await self._follow(
@@ -120,9 +124,7 @@ class ServedModel:
                 )
             next(part for part in frame.parts if part.name == FITTED_PART).data = b""
         task = FrameTask(frame.SerializeToString(), followed)
-        return await self._shared.scheduler.run(
-            self._nets[routes[frame.route].cut], caller.device, task, expires_at
-        )
+        return await self._shared.scheduler.run(self._nets[route.cut], caller.device, task, expires_at)
 
     async def _follow(
         self, frame: pb.Frame, history: History | None, timings_ms: dict[str, float]

@@ -1,5 +1,6 @@
 """Bounds that are checked before memory is allocated. docs/limits.md states them for users."""
 
+MEGABYTE = 1_000_000
 MIB = 1 << 20
 
 MAX_IMAGE_PIXELS = 80_000_000

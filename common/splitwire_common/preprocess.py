@@ -74,8 +74,13 @@ def place(source_width: int, source_height: int, spec: InputSpec) -> Placement:
     ratio = min(full_width / source_width, full_height / source_height)
     to_integer = int if spec.rounding == "down" else round
     width, height = (max(1, to_integer(side * ratio)) for side in (source_width, source_height))
-    left, top = ((full_width - width) // 2, (full_height - height) // 2) if spec.align == "center" else (0, 0)
-    return Placement(source_width, source_height, left, top, width, height)
+    return Placement(source_width, source_height, *corner(width, height, spec), width, height)
+
+
+def corner(width: int, height: int, spec: InputSpec) -> tuple[int, int]:
+    """Left and top of a picture that has this size in the network's input."""
+    full_width, full_height = spec.fixed_size
+    return ((full_width - width) // 2, (full_height - height) // 2) if spec.align == "center" else (0, 0)
 
 
 def preprocess(rgb: Array, spec: InputSpec) -> tuple[Array, Placement]:

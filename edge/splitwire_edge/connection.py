@@ -8,9 +8,9 @@ from pathlib import Path
 import grpc
 
 from splitwire_common.bundle import Bundle
-from splitwire_common.codecs import resolve_level
 from splitwire_common.errors import UsageError
 from splitwire_common.files import FileStore
+from splitwire_common.limits import MEGABYTE
 from splitwire_common.progress import Progress, no_progress
 from splitwire_common.runtimes.base import RuntimeOptions
 from splitwire_common.wire import inference_pb2 as pb
@@ -18,11 +18,19 @@ from splitwire_common.wire import inference_pb2_grpc as rpc
 from splitwire_common.wire.settings import KEEPALIVE, Keepalive, split_address
 from splitwire_edge.cache import FileCache
 from splitwire_edge.channels import Credentials, new_stub, open_channel
+from splitwire_edge.dialling import Dialled, dial
 from splitwire_edge.fetch import Fetcher, ModelVersion
 from splitwire_edge.pipeline import Pipeline
+from splitwire_edge.retry import backoff_waits_s
+from splitwire_edge.routing.budget import Budget
+from splitwire_edge.routing.dispatcher import Dispatcher
+from splitwire_edge.routing.policy import RoutePolicy
+from splitwire_edge.routing.steering import Steering
 from splitwire_edge.runtime_choice import EDGE_RUNTIMES
 from splitwire_edge.tensorrt.settings import EngineSettings
 from splitwire_edge.uplink import Uplink
+
+_REDIAL_AFTER_S, _WATCH_INTERVAL_S = 1.0, 0.25
 
 
 @dataclass(frozen=True)
@@ -31,7 +39,7 @@ class ConnectionConfig:
     model: str
     # A local copy of the bundle. With one, nothing is downloaded and no other version is accepted.
     bundle: Path | None
-    codec: str | None
+    policy: RoutePolicy
     level: int | None
     runtime: str
     runtime_options: RuntimeOptions
@@ -74,6 +82,8 @@ class Connection:
         self._channel: grpc.aio.Channel | None = None
         self._pipeline: Pipeline | None = None
         self._opening: asyncio.Task[Pipeline] | None = None
+        self._redialling: asyncio.Task[None] | None = None
+        self._budget: Budget | None = None
         self._is_closed = False
 
     @property
@@ -84,7 +94,7 @@ class Connection:
     @level.setter
     def level(self, level: int | None) -> None:
         if pipeline := self.ready_pipeline:
-            pipeline.top.resolve_level(level)
+            pipeline.routes.resolve_level(level)
         self._level = level
 
     @property
@@ -95,7 +105,7 @@ class Connection:
     def ready_pipeline(self) -> Pipeline | None:
         """May be read from any thread."""
         pipeline = self._pipeline
-        return pipeline if pipeline and not pipeline.uplink.failure else None
+        return pipeline if pipeline and not pipeline.has_failed else None
 
     async def pipeline(self) -> Pipeline:
         self._check_open()
@@ -120,6 +130,8 @@ class Connection:
         await self._drop_pipeline()
         if self._channel:
             await self._channel.close()
+        if self._budget:
+            await asyncio.to_thread(self._budget.save)
 
     def _check_open(self) -> None:
         if self._is_closed:
@@ -127,6 +139,9 @@ class Connection:
 
     async def _drop_pipeline(self) -> None:
         pipeline, self._pipeline = self._pipeline, None
+        if self._redialling:
+            self._redialling.cancel()
+            await asyncio.wait([self._redialling])
         if pipeline:
             await pipeline.close()
 
@@ -135,34 +150,71 @@ class Connection:
         await self._drop_pipeline()
         self._channel = self._channel or open_channel(config.address, config.credentials, config.keepalive)
         stub = new_stub(self._channel, config.credentials)
+        if config.policy.monthly_budget_mb and not self._budget:
+            limit_bytes = config.policy.monthly_budget_mb * MEGABYTE
+            self._budget = await asyncio.to_thread(Budget, limit_bytes, config.cache_dir / "budget.json")
         if config.bundle:
             with Bundle(config.bundle) as bundle:
                 version = ModelVersion(config.model or bundle.name, bundle.digest, bundle.manifest)
-                return await self._start(stub, version, bundle)
+                return await self._start(stub, self._routes_of(version), bundle)
         cache = FileCache(config.cache_dir)
         fetcher = Fetcher(
             stub, config.address, cache, config.connect_timeout_s, config.timeout_s, config.progress
         )
-        version = await fetcher.model(config.model)
-        await fetcher.files(version, version.manifest.routes[self._route_index(version)].edge_files)
-        return await self._start(stub, version, cache)
+        routes = self._routes_of(await fetcher.model(config.model))
+        await fetcher.files(routes.version, routes.runner.files)
+        return await self._start(stub, routes, cache)
 
-    async def _start(self, stub: rpc.SplitInferenceStub, version: ModelVersion, store: FileStore) -> Pipeline:
+    def _routes_of(self, version: ModelVersion) -> Dispatcher:
+        routes = Dispatcher(version, self._config.policy, self._budget)
+        routes.resolve_level(self._level)
+        return routes
+
+    async def _start(self, stub: rpc.SplitInferenceStub, routes: Dispatcher, store: FileStore) -> Pipeline:
         config = self._config
-        route_index = self._route_index(version)
         async with contextlib.AsyncExitStack() as on_failure:
-            hello = pb.Hello(digest=version.digest, model_name=version.name)
-            uplink = Uplink(stub, config.address, hello, config.timeout_s)
-            on_failure.push_async_callback(uplink.close)
-            pipeline = Pipeline(version, route_index, uplink, config.window)
+            uplink = self._uplink(stub, routes.version) if routes.needs_server else None
+            pipeline = Pipeline(routes, uplink, config.window)
             on_failure.push_async_callback(pipeline.close)
-            await pipeline.top.open(store, config.runtime, config.runtime_options, config.engine_settings)
-            await uplink.wait_until_open(config.connect_timeout_s)
+            await routes.open(store, config.runtime, config.runtime_options, config.engine_settings)
+            if uplink:
+                await uplink.wait_until_open(config.connect_timeout_s)
             on_failure.pop_all()
         self._pipeline = pipeline
+        if routes.steering and routes.runner.local_option:
+            self._redialling = asyncio.create_task(self._keep_redialling(pipeline, routes.steering))
         return pipeline
 
-    def _route_index(self, version: ModelVersion) -> int:
-        index = version.manifest.route_index(self._config.codec)
-        resolve_level(version.manifest.routes[index], self._level)
-        return index
+    def _uplink(self, stub: rpc.SplitInferenceStub, version: ModelVersion) -> Uplink:
+        hello = pb.Hello(digest=version.digest, model_name=version.name)
+        return Uplink(stub, self._config.address, hello, self._config.timeout_s)
+
+    async def _keep_redialling(self, pipeline: Pipeline, steering: Steering) -> None:
+        """TCP is slow to notice that a link is back. The device has answered the frames that this drops."""
+        while not pipeline.has_failed:
+            await asyncio.sleep(_WATCH_INTERVAL_S)
+            if steering.overdue_s >= _REDIAL_AFTER_S and (
+                dialled := await self._dial_while_overdue(steering)
+            ):
+                uplink, channel = pipeline.uplink, self._channel
+                pipeline.uplink = self._uplink(dialled.stub, pipeline.routes.version)
+                self._channel = dialled.channel
+                assert uplink is not None
+                assert channel is not None
+                try:
+                    await uplink.close()
+                finally:
+                    await channel.close()
+
+    async def _dial_while_overdue(self, steering: Steering) -> Dialled | None:
+        config = self._config
+        dialling = asyncio.create_task(
+            dial([config.address], lambda: config.credentials, backoff_waits_s(), lambda error: None)
+        )
+        try:
+            while steering.overdue_s and not dialling.done():
+                await asyncio.wait([dialling], timeout=_WATCH_INTERVAL_S)
+        finally:
+            dialling.cancel()
+            await asyncio.wait([dialling])
+        return None if dialling.cancelled() else dialling.result()

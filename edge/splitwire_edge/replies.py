@@ -1,6 +1,5 @@
 """From a server's reply to detections."""
 
-
 from splitwire_common.detections import Detections
 from splitwire_common.errors import ServerError
 from splitwire_common.wire import inference_pb2 as pb

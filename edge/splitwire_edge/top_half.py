@@ -1,40 +1,23 @@
-"""The edge's half of one route: prepare, top net, encode."""
+"""The edge's half of one route: top net, encode."""
 
 import dataclasses
 import functools
 import time
-from dataclasses import dataclass, field
 
 from splitwire_common.codecs import Codec, resolve_level
 from splitwire_common.codecs.bitstream import History
 from splitwire_common.errors import UsageError
 from splitwire_common.files import FileStore
-from splitwire_common.images import ChannelOrder, ImageLike, load_rgb
-from splitwire_common.preprocess import Placement, preprocess
 from splitwire_common.runtimes.base import RuntimeOptions
 from splitwire_common.stage import RuntimeStage, Stage
-from splitwire_common.tensors import Array, Tensors
+from splitwire_common.tensors import Tensors
 from splitwire_common.wire import inference_pb2 as pb
 from splitwire_edge.chains import Chain
 from splitwire_edge.fetch import ModelVersion
+from splitwire_edge.prepared import PreparedFrame
 from splitwire_edge.runtime_choice import open_edge_runtime
 from splitwire_edge.tensorrt.settings import EngineSettings
 from splitwire_edge.uplink import Chained
-
-
-@dataclass(frozen=True)
-class PreparedFrame:
-    """Holds no reference to the caller's picture, whose memory may be reused."""
-
-    pixels: Array
-    placement: Placement
-    # 0 for a codec without levels.
-    level: int
-    started_at: float
-    timings_ms: dict[str, float] = field(default_factory=dict)
-
-    def timings_with_total_ms(self) -> dict[str, float]:
-        return self.timings_ms | {"total": (time.perf_counter() - self.started_at) * 1000}
 
 
 class TopHalf:
@@ -67,33 +50,10 @@ class TopHalf:
         self._top.close()
         self._encode.close()
 
-    def check_finds_boxes(self) -> None:
-        if self.version.manifest.spec.head is None:
-            raise UsageError(
-                f"the spec of {self.version.name} has no head, so it finds no boxes; "
-                "the SDK's `infer` returns its raw outputs"
-            )
-
-    def resolve_level(self, level: int | None) -> int:
-        return resolve_level(self.route, level)
-
-    def prepare(self, image: ImageLike, channel_order: ChannelOrder, level: int | None) -> PreparedFrame:
-        """Blocks, and may be called from any thread."""
-        level = self.resolve_level(level)
-        started_at = time.perf_counter()
-        rgb = load_rgb(image, channel_order)
-        loaded_at = time.perf_counter()
-        pixels, placement = preprocess(rgb, self.version.manifest.spec.input)
-        timings_ms = {
-            "load": (loaded_at - started_at) * 1000,
-            "resize": (time.perf_counter() - loaded_at) * 1000,
-        }
-        return PreparedFrame(pixels, placement, level, started_at, timings_ms)
-
     def message(self, frame: PreparedFrame, wishes: pb.Frame) -> pb.Frame:
         """`wishes` with the frame's route and level, but without parts."""
         # The default level costs no bytes.
-        level = 0 if frame.level == self.resolve_level(None) else frame.level
+        level = 0 if frame.level == resolve_level(self.route, None) else frame.level
         message = pb.Frame(route=self._route_index, level=level)
         message.MergeFrom(wishes)
         return message

@@ -12,7 +12,7 @@ from splitwire_common.images import ChannelOrder, ImageLike
 from splitwire_common.tensors import Array
 from splitwire_edge.chains import Chain
 from splitwire_edge.pipeline import Pipeline
-from splitwire_edge.top_half import PreparedFrame
+from splitwire_edge.prepared import PreparedFrame
 
 Frames: TypeAlias = Iterable[ImageLike] | AsyncIterable[ImageLike]
 
@@ -134,7 +134,7 @@ class AsyncClient(BaseClient):
     ) -> tuple[Pipeline, PreparedFrame]:
         level = self._level_or_own(level)
         pipeline = await asyncio.wrap_future(self._start_pipeline())
-        return pipeline, await asyncio.to_thread(pipeline.top.prepare, image, order, level)
+        return pipeline, await asyncio.to_thread(pipeline.routes.prepare, image, order, level)
 
     async def _start_frame(
         self,

@@ -16,6 +16,7 @@ from splitwire_edge.cache import default_cache_dir
 from splitwire_edge.channels import checked_credentials
 from splitwire_edge.connection import Connection, ConnectionConfig
 from splitwire_edge.pipeline import Pipeline
+from splitwire_edge.routing.policy import RoutePolicy
 
 T = TypeVar("T")
 
@@ -56,6 +57,9 @@ class BaseClient:
         certificate: str | os.PathLike[str] | None = None,
         key: str | os.PathLike[str] | None = None,
         token: str | None = None,
+        route: str | None = None,
+        min_agreement: float | None = None,
+        monthly_budget_mb: float | None = None,
     ) -> None:
         """Connects when the `with` block starts, or else on first use.
 
@@ -78,6 +82,10 @@ class BaseClient:
             certificate: This device's PEM certificate, for a server that asks for one.
             key: That certificate's private key, as PEM and not encrypted.
             token: This device's token, from `splitwire token add`. Beyond loopback it needs TLS.
+            route: "auto" for the fastest one as the link changes, "split" (the default), "image", "local",
+                or a name that `splitwire plan` prints.
+            min_agreement: For "auto": the least agreement with the unsplit model. By default 85.
+            monthly_budget_mb: For "auto": what all clients with this `cache_dir` may send in a month.
         """
         self._window = window
         self._connection = Connection(
@@ -85,7 +93,7 @@ class BaseClient:
                 address=address,
                 model=model or "",
                 bundle=None if bundle is None else Path(bundle),
-                codec=codec,
+                policy=RoutePolicy(route, codec, min_agreement, monthly_budget_mb),
                 level=level,
                 runtime=edge_runtime,
                 precision=precision,

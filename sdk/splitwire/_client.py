@@ -55,7 +55,7 @@ class Client(BaseClient):
     ) -> dict[str, Array]:
         """The model's raw outputs by name, before any head or NMS."""
         pipeline = wait(self._start_pipeline())
-        frame = pipeline.top.prepare(image, channel_order, self._level_or_own(level))
+        frame = pipeline.routes.prepare(image, channel_order, self._level_or_own(level))
         return wait(_loop.submit(pipeline.infer(frame)))
 
     @overload
@@ -133,7 +133,7 @@ class Client(BaseClient):
         chain: Chain | None = None,
     ) -> Future[Detections]:
         pipeline = wait(self._start_pipeline())
-        frame = pipeline.top.prepare(image, order, self._level_or_own(level))
+        frame = pipeline.routes.prepare(image, order, self._level_or_own(level))
         return _loop.submit(pipeline.detect(frame, thresholds.min_score, thresholds.nms_iou, chain))
 
 

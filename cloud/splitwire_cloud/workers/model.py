@@ -24,6 +24,7 @@ from splitwire_common.codecs import Codec
 from splitwire_common.detections import Detections
 from splitwire_common.errors import (
     FrameTooLargeError,
+    ImageError,
     InferenceError,
     SplitwireError,
     TensorError,
@@ -34,9 +35,10 @@ from splitwire_common.images import load_encoded
 from splitwire_common.limits import DEFAULT_MAX_MESSAGE_BYTES, MAX_UPLOAD_PIXELS
 from splitwire_common.memory import release_freed_memory
 from splitwire_common.net import MXNET
+from splitwire_common.pictures import restore
 from splitwire_common.preprocess import Placement, in_source_pixels, preprocess
 from splitwire_common.runtimes.base import Runtime
-from splitwire_common.tensors import Tensors
+from splitwire_common.tensors import Array, Tensors
 from splitwire_common.wire import inference_pb2 as pb
 from splitwire_common.wire import messages
 
@@ -51,6 +53,8 @@ class _Item:
     task: Task
     outcome: Outcome = field(default_factory=Outcome)
     has_failed: bool = False
+    # Only if a picture has come.
+    pixels: Array | None = None
     # The crossing tensors, and then the outputs.
     tensors: Tensors = field(default_factory=dict)
     min_score: float | None = None
@@ -93,8 +97,11 @@ class WorkerModel:
                 with self._step(item, "decode"):
                     self._decode(item, item.task)
             else:
+                with self._step(item, "decode"):
+                    self._load_image(item, item.task)
+            if item.pixels is not None:
                 with self._step(item, "top"):
-                    self._run_top(item, item.task)
+                    item.tensors = self._run_top(item.pixels)
         self._run_bottom(self._bottoms[cut], [item for item in items if not item.has_failed])
         for item in items:
             if not item.has_failed:
@@ -114,34 +121,40 @@ class WorkerModel:
             if isinstance(item.task, ImageTask):
                 item.outcome.value = portable(error)
             else:
-                cause = TensorError(str(error)) if isinstance(error, UsageError) else error
+                cause = TensorError(str(error)) if isinstance(error, UsageError | ImageError) else error
                 item.outcome.value = pb.Result(error=messages.error_to_wire(cause)).SerializeToString()
         item.outcome.timings_ms[stage] = (time.perf_counter() - start) * 1000
 
     def _decode(self, item: _Item, task: FrameTask) -> None:
         frame = pb.Frame.FromString(task.frame)
-        item.min_score = frame.min_score if frame.HasField("min_score") else None
-        item.nms_iou = frame.nms_iou if frame.HasField("nms_iou") else None
+        item.min_score, item.nms_iou = messages.thresholds_of(frame)
         item.wants_raw = frame.raw
         _check_thresholds(item)
+        if frame.HasField("picture"):
+            sent = frame.picture
+            item.pixels = restore(sent.data, sent.width, sent.height, self._bundle.manifest.spec.input)
+            return
         parts = messages.parts_by_name(frame)
         item.tensors = self._codecs[frame.route].decode(parts, frame.level, None, task.followed)
 
-    def _run_top(self, item: _Item, task: ImageTask) -> None:
+    def _load_image(self, item: _Item, task: ImageTask) -> None:
         manifest, load = self._bundle.manifest, self._load
         if self._postprocess is None:
             raise UsageError(f"the spec of {load.name} has no head, so it finds no boxes")
         item.min_score, item.nms_iou = task.min_score, task.nms_iou
         _check_thresholds(item)
-        pixels, item.placement = preprocess(load_encoded(task.image, MAX_UPLOAD_PIXELS), manifest.spec.input)
-        net = image_route(manifest).top
+        rgb = load_encoded(task.image, MAX_UPLOAD_PIXELS)
+        item.pixels, item.placement = preprocess(rgb, manifest.spec.input)
+
+    def _run_top(self, pixels: Array) -> Tensors:
+        net, load = image_route(self._bundle.manifest).top, self._load
         if self._top is None:
             # Only now, since most servers never get a picture.
             top = open_cloud_runtime(
                 load.runtime if MXNET in net.graphs else "auto", self._bundle, net, load.options, "top net"
             )
             self._top = self._open.enter_context(contextlib.closing(top))
-        item.tensors = self._top.run({net.inputs[0].name: pixels})
+        return self._top.run({net.inputs[0].name: pixels})
 
     def _run_bottom(self, runtime: Runtime, items: list[_Item]) -> None:
         if len(items) > 1 and runtime.net.batchable:

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1csplitwire/v1/inference.proto\x12\x0csplitwire.v1\"6\n\x0fGetModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rcached_digest\x18\x02 \x01(\t\"I\n\x10GetModelResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x17\n\x0fpacked_manifest\x18\x03 \x01(\x0c\"7\n\x0f\x44ownloadRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x14\n\x0c\x66ile_sha256s\x18\x02 \x03(\t\"6\n\x10\x44ownloadResponse\x12\x13\n\x0b\x66ile_sha256\x18\x01 \x01(\t\x12\r\n\x05\x63hunk\x18\x02 \x01(\x0c\"\x8a\x01\n\x0cInferRequest\x12$\n\x05hello\x18\x01 \x01(\x0b\x32\x13.splitwire.v1.HelloH\x00\x12$\n\x05\x66rame\x18\x02 \x01(\x0b\x32\x13.splitwire.v1.FrameH\x00\x12&\n\x06health\x18\x03 \x01(\x0b\x32\x14.splitwire.v1.HealthH\x00\x42\x06\n\x04kind\"?\n\x05Hello\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x12\n\nmodel_name\x18\x02 \x01(\t\x12\x12\n\ntimeout_ms\x18\x03 \x01(\r\"\xb8\x01\n\x05\x46rame\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05route\x18\x02 \x01(\r\x12\r\n\x05level\x18\x03 \x01(\r\x12!\n\x05parts\x18\x04 \x03(\x0b\x32\x12.splitwire.v1.Part\x12\x16\n\tmin_score\x18\x05 \x01(\x02H\x00\x88\x01\x01\x12\x14\n\x07nms_iou\x18\x06 \x01(\x02H\x01\x88\x01\x01\x12\x0b\n\x03raw\x18\x07 \x01(\x08\x12\r\n\x05\x63hain\x18\x08 \x01(\rB\x0c\n\n_min_scoreB\n\n\x08_nms_iou\"\"\n\x04Part\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\xa9\x01\n\x06Health\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x10\n\x08uptime_s\x18\x02 \x01(\x04\x12\x10\n\x08problems\x18\x03 \x03(\t\x12\x0f\n\x07\x63\x61meras\x18\x04 \x01(\r\x12\x16\n\x0e\x63\x61meras_online\x18\x05 \x01(\r\x12\x17\n\x0f\x66rames_answered\x18\x06 \x01(\x04\x12\x13\n\x0b\x66rames_lost\x18\x07 \x01(\x04\x12\x14\n\x0cspool_frames\x18\x08 \x01(\x04\"\x91\x01\n\rInferResponse\x12(\n\x07welcome\x18\x01 \x01(\x0b\x32\x15.splitwire.v1.WelcomeH\x00\x12&\n\x06result\x18\x02 \x01(\x0b\x32\x14.splitwire.v1.ResultH\x00\x12&\n\x06reopen\x18\x03 \x01(\x0b\x32\x14.splitwire.v1.ReopenH\x00\x42\x06\n\x04kind\"\x08\n\x06Reopen\"^\n\x07Welcome\x12\x0e\n\x06window\x18\x01 \x01(\r\x12\x19\n\x11max_message_bytes\x18\x02 \x01(\x04\x12\x12\n\nmax_chains\x18\x03 \x01(\r\x12\x14\n\x0ctakes_health\x18\x04 \x01(\x08\"\xdb\x01\n\x06Result\x12\x10\n\x08\x66rame_id\x18\x01 \x01(\x04\x12.\n\ndetections\x18\x02 \x01(\x0b\x32\x18.splitwire.v1.DetectionsH\x00\x12+\n\x07tensors\x18\x03 \x01(\x0b\x32\x18.splitwire.v1.RawTensorsH\x00\x12)\n\x05\x65rror\x18\x04 \x01(\x0b\x32\x18.splitwire.v1.FrameErrorH\x00\x12,\n\x07timings\x18\x05 \x01(\x0b\x32\x1b.splitwire.v1.ServerTimingsB\t\n\x07outcome\"t\n\nDetections\x12\x11\n\tclass_ids\x18\x01 \x03(\r\x12\x0e\n\x06scores\x18\x02 \x03(\x02\x12\x12\n\nboxes_xyxy\x18\x03 \x03(\x02\x12\x19\n\x11landmarks_per_box\x18\x04 \x01(\r\x12\x14\n\x0clandmarks_xy\x18\x05 \x03(\x02\"3\n\nRawTensors\x12%\n\x07tensors\x18\x01 \x03(\x0b\x32\x14.splitwire.v1.Tensor\"B\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"\x8a\x02\n\nFrameError\x12+\n\x04\x63ode\x18\x01 \x01(\x0e\x32\x1d.splitwire.v1.FrameError.Code\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x16\n\x0eretry_after_ms\x18\x03 \x01(\r\"\xa5\x01\n\x04\x43ode\x12\x14\n\x10\x43ODE_UNSPECIFIED\x10\x00\x12\x16\n\x12\x43ODE_INVALID_FRAME\x10\x01\x12\x19\n\x15\x43ODE_INFERENCE_FAILED\x10\x02\x12\x12\n\x0e\x43ODE_TOO_LARGE\x10\x03\x12\x19\n\x15\x43ODE_KEY_FRAME_NEEDED\x10\x04\x12\x13\n\x0f\x43ODE_OVERLOADED\x10\x05\x12\x10\n\x0c\x43ODE_EXPIRED\x10\x06\"X\n\rServerTimings\x12\x11\n\tdecode_us\x18\x01 \x01(\r\x12\x11\n\tbottom_us\x18\x02 \x01(\r\x12\x0f\n\x07head_us\x18\x03 \x01(\r\x12\x10\n\x08queue_us\x18\x04 \x01(\r2\xee\x01\n\x0eSplitInference\x12I\n\x08GetModel\x12\x1d.splitwire.v1.GetModelRequest\x1a\x1e.splitwire.v1.GetModelResponse\x12K\n\x08\x44ownload\x12\x1d.splitwire.v1.DownloadRequest\x1a\x1e.splitwire.v1.DownloadResponse0\x01\x12\x44\n\x05Infer\x12\x1a.splitwire.v1.InferRequest\x1a\x1b.splitwire.v1.InferResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1csplitwire/v1/inference.proto\x12\x0csplitwire.v1\"6\n\x0fGetModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rcached_digest\x18\x02 \x01(\t\"I\n\x10GetModelResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x17\n\x0fpacked_manifest\x18\x03 \x01(\x0c\"7\n\x0f\x44ownloadRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x14\n\x0c\x66ile_sha256s\x18\x02 \x03(\t\"6\n\x10\x44ownloadResponse\x12\x13\n\x0b\x66ile_sha256\x18\x01 \x01(\t\x12\r\n\x05\x63hunk\x18\x02 \x01(\x0c\"\x8a\x01\n\x0cInferRequest\x12$\n\x05hello\x18\x01 \x01(\x0b\x32\x13.splitwire.v1.HelloH\x00\x12$\n\x05\x66rame\x18\x02 \x01(\x0b\x32\x13.splitwire.v1.FrameH\x00\x12&\n\x06health\x18\x03 \x01(\x0b\x32\x14.splitwire.v1.HealthH\x00\x42\x06\n\x04kind\"?\n\x05Hello\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x12\n\nmodel_name\x18\x02 \x01(\t\x12\x12\n\ntimeout_ms\x18\x03 \x01(\r\"\xfe\x01\n\x05\x46rame\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05route\x18\x02 \x01(\r\x12\r\n\x05level\x18\x03 \x01(\r\x12!\n\x05parts\x18\x04 \x03(\x0b\x32\x12.splitwire.v1.Part\x12\x16\n\tmin_score\x18\x05 \x01(\x02H\x00\x88\x01\x01\x12\x14\n\x07nms_iou\x18\x06 \x01(\x02H\x01\x88\x01\x01\x12\x0b\n\x03raw\x18\x07 \x01(\x08\x12\r\n\x05\x63hain\x18\x08 \x01(\r\x12&\n\x07picture\x18\t \x01(\x0b\x32\x15.splitwire.v1.Picture\x12\x12\n\x05probe\x18\n \x01(\x0cH\x02\x88\x01\x01\x42\x0c\n\n_min_scoreB\n\n\x08_nms_iouB\x08\n\x06_probe\"6\n\x07Picture\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\r\n\x05width\x18\x02 \x01(\r\x12\x0e\n\x06height\x18\x03 \x01(\r\"\"\n\x04Part\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\xa9\x01\n\x06Health\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x10\n\x08uptime_s\x18\x02 \x01(\x04\x12\x10\n\x08problems\x18\x03 \x03(\t\x12\x0f\n\x07\x63\x61meras\x18\x04 \x01(\r\x12\x16\n\x0e\x63\x61meras_online\x18\x05 \x01(\r\x12\x17\n\x0f\x66rames_answered\x18\x06 \x01(\x04\x12\x13\n\x0b\x66rames_lost\x18\x07 \x01(\x04\x12\x14\n\x0cspool_frames\x18\x08 \x01(\x04\"\x91\x01\n\rInferResponse\x12(\n\x07welcome\x18\x01 \x01(\x0b\x32\x15.splitwire.v1.WelcomeH\x00\x12&\n\x06result\x18\x02 \x01(\x0b\x32\x14.splitwire.v1.ResultH\x00\x12&\n\x06reopen\x18\x03 \x01(\x0b\x32\x14.splitwire.v1.ReopenH\x00\x42\x06\n\x04kind\"\x08\n\x06Reopen\"^\n\x07Welcome\x12\x0e\n\x06window\x18\x01 \x01(\r\x12\x19\n\x11max_message_bytes\x18\x02 \x01(\x04\x12\x12\n\nmax_chains\x18\x03 \x01(\r\x12\x14\n\x0ctakes_health\x18\x04 \x01(\x08\"\x83\x02\n\x06Result\x12\x10\n\x08\x66rame_id\x18\x01 \x01(\x04\x12.\n\ndetections\x18\x02 \x01(\x0b\x32\x18.splitwire.v1.DetectionsH\x00\x12+\n\x07tensors\x18\x03 \x01(\x0b\x32\x18.splitwire.v1.RawTensorsH\x00\x12)\n\x05\x65rror\x18\x04 \x01(\x0b\x32\x18.splitwire.v1.FrameErrorH\x00\x12&\n\x06probed\x18\x06 \x01(\x0b\x32\x14.splitwire.v1.ProbedH\x00\x12,\n\x07timings\x18\x05 \x01(\x0b\x32\x1b.splitwire.v1.ServerTimingsB\t\n\x07outcome\"\x1a\n\x06Probed\x12\x10\n\x08queue_us\x18\x01 \x01(\r\"t\n\nDetections\x12\x11\n\tclass_ids\x18\x01 \x03(\r\x12\x0e\n\x06scores\x18\x02 \x03(\x02\x12\x12\n\nboxes_xyxy\x18\x03 \x03(\x02\x12\x19\n\x11landmarks_per_box\x18\x04 \x01(\r\x12\x14\n\x0clandmarks_xy\x18\x05 \x03(\x02\"3\n\nRawTensors\x12%\n\x07tensors\x18\x01 \x03(\x0b\x32\x14.splitwire.v1.Tensor\"B\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"\x8a\x02\n\nFrameError\x12+\n\x04\x63ode\x18\x01 \x01(\x0e\x32\x1d.splitwire.v1.FrameError.Code\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x16\n\x0eretry_after_ms\x18\x03 \x01(\r\"\xa5\x01\n\x04\x43ode\x12\x14\n\x10\x43ODE_UNSPECIFIED\x10\x00\x12\x16\n\x12\x43ODE_INVALID_FRAME\x10\x01\x12\x19\n\x15\x43ODE_INFERENCE_FAILED\x10\x02\x12\x12\n\x0e\x43ODE_TOO_LARGE\x10\x03\x12\x19\n\x15\x43ODE_KEY_FRAME_NEEDED\x10\x04\x12\x13\n\x0f\x43ODE_OVERLOADED\x10\x05\x12\x10\n\x0c\x43ODE_EXPIRED\x10\x06\"h\n\rServerTimings\x12\x11\n\tdecode_us\x18\x01 \x01(\r\x12\x11\n\tbottom_us\x18\x02 \x01(\r\x12\x0f\n\x07head_us\x18\x03 \x01(\r\x12\x10\n\x08queue_us\x18\x04 \x01(\r\x12\x0e\n\x06top_us\x18\x05 \x01(\r2\xee\x01\n\x0eSplitInference\x12I\n\x08GetModel\x12\x1d.splitwire.v1.GetModelRequest\x1a\x1e.splitwire.v1.GetModelResponse\x12K\n\x08\x44ownload\x12\x1d.splitwire.v1.DownloadRequest\x1a\x1e.splitwire.v1.DownloadResponse0\x01\x12\x44\n\x05Infer\x12\x1a.splitwire.v1.InferRequest\x1a\x1b.splitwire.v1.InferResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -44,31 +44,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HELLO']._serialized_start=431
   _globals['_HELLO']._serialized_end=494
   _globals['_FRAME']._serialized_start=497
-  _globals['_FRAME']._serialized_end=681
-  _globals['_PART']._serialized_start=683
-  _globals['_PART']._serialized_end=717
-  _globals['_HEALTH']._serialized_start=720
-  _globals['_HEALTH']._serialized_end=889
-  _globals['_INFERRESPONSE']._serialized_start=892
-  _globals['_INFERRESPONSE']._serialized_end=1037
-  _globals['_REOPEN']._serialized_start=1039
-  _globals['_REOPEN']._serialized_end=1047
-  _globals['_WELCOME']._serialized_start=1049
-  _globals['_WELCOME']._serialized_end=1143
-  _globals['_RESULT']._serialized_start=1146
-  _globals['_RESULT']._serialized_end=1365
-  _globals['_DETECTIONS']._serialized_start=1367
-  _globals['_DETECTIONS']._serialized_end=1483
-  _globals['_RAWTENSORS']._serialized_start=1485
-  _globals['_RAWTENSORS']._serialized_end=1536
-  _globals['_TENSOR']._serialized_start=1538
-  _globals['_TENSOR']._serialized_end=1604
-  _globals['_FRAMEERROR']._serialized_start=1607
-  _globals['_FRAMEERROR']._serialized_end=1873
-  _globals['_FRAMEERROR_CODE']._serialized_start=1708
-  _globals['_FRAMEERROR_CODE']._serialized_end=1873
-  _globals['_SERVERTIMINGS']._serialized_start=1875
-  _globals['_SERVERTIMINGS']._serialized_end=1963
-  _globals['_SPLITINFERENCE']._serialized_start=1966
-  _globals['_SPLITINFERENCE']._serialized_end=2204
+  _globals['_FRAME']._serialized_end=751
+  _globals['_PICTURE']._serialized_start=753
+  _globals['_PICTURE']._serialized_end=807
+  _globals['_PART']._serialized_start=809
+  _globals['_PART']._serialized_end=843
+  _globals['_HEALTH']._serialized_start=846
+  _globals['_HEALTH']._serialized_end=1015
+  _globals['_INFERRESPONSE']._serialized_start=1018
+  _globals['_INFERRESPONSE']._serialized_end=1163
+  _globals['_REOPEN']._serialized_start=1165
+  _globals['_REOPEN']._serialized_end=1173
+  _globals['_WELCOME']._serialized_start=1175
+  _globals['_WELCOME']._serialized_end=1269
+  _globals['_RESULT']._serialized_start=1272
+  _globals['_RESULT']._serialized_end=1531
+  _globals['_PROBED']._serialized_start=1533
+  _globals['_PROBED']._serialized_end=1559
+  _globals['_DETECTIONS']._serialized_start=1561
+  _globals['_DETECTIONS']._serialized_end=1677
+  _globals['_RAWTENSORS']._serialized_start=1679
+  _globals['_RAWTENSORS']._serialized_end=1730
+  _globals['_TENSOR']._serialized_start=1732
+  _globals['_TENSOR']._serialized_end=1798
+  _globals['_FRAMEERROR']._serialized_start=1801
+  _globals['_FRAMEERROR']._serialized_end=2067
+  _globals['_FRAMEERROR_CODE']._serialized_start=1902
+  _globals['_FRAMEERROR_CODE']._serialized_end=2067
+  _globals['_SERVERTIMINGS']._serialized_start=2069
+  _globals['_SERVERTIMINGS']._serialized_end=2173
+  _globals['_SPLITINFERENCE']._serialized_start=2176
+  _globals['_SPLITINFERENCE']._serialized_end=2414
 # @@protoc_insertion_point(module_scope)

@@ -62,7 +62,7 @@ class Hello(_message.Message):
     def __init__(self, digest: _Optional[str] = ..., model_name: _Optional[str] = ..., timeout_ms: _Optional[int] = ...) -> None: ...
 
 class Frame(_message.Message):
-    __slots__ = ("id", "route", "level", "parts", "min_score", "nms_iou", "raw", "chain")
+    __slots__ = ("id", "route", "level", "parts", "min_score", "nms_iou", "raw", "chain", "picture", "probe")
     ID_FIELD_NUMBER: _ClassVar[int]
     ROUTE_FIELD_NUMBER: _ClassVar[int]
     LEVEL_FIELD_NUMBER: _ClassVar[int]
@@ -71,6 +71,8 @@ class Frame(_message.Message):
     NMS_IOU_FIELD_NUMBER: _ClassVar[int]
     RAW_FIELD_NUMBER: _ClassVar[int]
     CHAIN_FIELD_NUMBER: _ClassVar[int]
+    PICTURE_FIELD_NUMBER: _ClassVar[int]
+    PROBE_FIELD_NUMBER: _ClassVar[int]
     id: int
     route: int
     level: int
@@ -79,7 +81,19 @@ class Frame(_message.Message):
     nms_iou: float
     raw: bool
     chain: int
-    def __init__(self, id: _Optional[int] = ..., route: _Optional[int] = ..., level: _Optional[int] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., min_score: _Optional[float] = ..., nms_iou: _Optional[float] = ..., raw: _Optional[bool] = ..., chain: _Optional[int] = ...) -> None: ...
+    picture: Picture
+    probe: bytes
+    def __init__(self, id: _Optional[int] = ..., route: _Optional[int] = ..., level: _Optional[int] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., min_score: _Optional[float] = ..., nms_iou: _Optional[float] = ..., raw: _Optional[bool] = ..., chain: _Optional[int] = ..., picture: _Optional[_Union[Picture, _Mapping]] = ..., probe: _Optional[bytes] = ...) -> None: ...
+
+class Picture(_message.Message):
+    __slots__ = ("data", "width", "height")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    HEIGHT_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    width: int
+    height: int
+    def __init__(self, data: _Optional[bytes] = ..., width: _Optional[int] = ..., height: _Optional[int] = ...) -> None: ...
 
 class Part(_message.Message):
     __slots__ = ("name", "data")
@@ -136,18 +150,26 @@ class Welcome(_message.Message):
     def __init__(self, window: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., max_chains: _Optional[int] = ..., takes_health: _Optional[bool] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("frame_id", "detections", "tensors", "error", "timings")
+    __slots__ = ("frame_id", "detections", "tensors", "error", "probed", "timings")
     FRAME_ID_FIELD_NUMBER: _ClassVar[int]
     DETECTIONS_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    PROBED_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
     frame_id: int
     detections: Detections
     tensors: RawTensors
     error: FrameError
+    probed: Probed
     timings: ServerTimings
-    def __init__(self, frame_id: _Optional[int] = ..., detections: _Optional[_Union[Detections, _Mapping]] = ..., tensors: _Optional[_Union[RawTensors, _Mapping]] = ..., error: _Optional[_Union[FrameError, _Mapping]] = ..., timings: _Optional[_Union[ServerTimings, _Mapping]] = ...) -> None: ...
+    def __init__(self, frame_id: _Optional[int] = ..., detections: _Optional[_Union[Detections, _Mapping]] = ..., tensors: _Optional[_Union[RawTensors, _Mapping]] = ..., error: _Optional[_Union[FrameError, _Mapping]] = ..., probed: _Optional[_Union[Probed, _Mapping]] = ..., timings: _Optional[_Union[ServerTimings, _Mapping]] = ...) -> None: ...
+
+class Probed(_message.Message):
+    __slots__ = ("queue_us",)
+    QUEUE_US_FIELD_NUMBER: _ClassVar[int]
+    queue_us: int
+    def __init__(self, queue_us: _Optional[int] = ...) -> None: ...
 
 class Detections(_message.Message):
     __slots__ = ("class_ids", "scores", "boxes_xyxy", "landmarks_per_box", "landmarks_xy")
@@ -208,13 +230,15 @@ class FrameError(_message.Message):
     def __init__(self, code: _Optional[_Union[FrameError.Code, str]] = ..., message: _Optional[str] = ..., retry_after_ms: _Optional[int] = ...) -> None: ...
 
 class ServerTimings(_message.Message):
-    __slots__ = ("decode_us", "bottom_us", "head_us", "queue_us")
+    __slots__ = ("decode_us", "bottom_us", "head_us", "queue_us", "top_us")
     DECODE_US_FIELD_NUMBER: _ClassVar[int]
     BOTTOM_US_FIELD_NUMBER: _ClassVar[int]
     HEAD_US_FIELD_NUMBER: _ClassVar[int]
     QUEUE_US_FIELD_NUMBER: _ClassVar[int]
+    TOP_US_FIELD_NUMBER: _ClassVar[int]
     decode_us: int
     bottom_us: int
     head_us: int
     queue_us: int
-    def __init__(self, decode_us: _Optional[int] = ..., bottom_us: _Optional[int] = ..., head_us: _Optional[int] = ..., queue_us: _Optional[int] = ...) -> None: ...
+    top_us: int
+    def __init__(self, decode_us: _Optional[int] = ..., bottom_us: _Optional[int] = ..., head_us: _Optional[int] = ..., queue_us: _Optional[int] = ..., top_us: _Optional[int] = ...) -> None: ...

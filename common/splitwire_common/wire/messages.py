@@ -19,7 +19,7 @@ _FRAME_ERRORS: dict[pb.FrameError.Code, type[errors.FrameError]] = {
     pb.FrameError.CODE_EXPIRED: errors.FrameTimeoutError,
     pb.FrameError.CODE_INFERENCE_FAILED: errors.InferenceError,
 }
-_SERVER_STAGES = ("queue", "decode", "bottom", "head")
+_SERVER_STAGES = ("queue", "decode", "top", "bottom", "head")
 _MAX_UINT32 = 2**32 - 1
 
 
@@ -40,6 +40,14 @@ def parts_by_name(frame: pb.Frame) -> dict[str, bytes]:
     if len(parts) != len(frame.parts):
         raise errors.TensorError("the frame holds several tensors of one name")
     return parts
+
+
+def thresholds_of(frame: pb.Frame) -> tuple[float | None, float | None]:
+    """The minimum score and the IoU of NMS. None stands for the spec's."""
+    return (
+        frame.min_score if frame.HasField("min_score") else None,
+        frame.nms_iou if frame.HasField("nms_iou") else None,
+    )
 
 
 def detections_to_wire(found: Detections) -> pb.Detections:
@@ -96,4 +104,5 @@ def timings_to_wire(timings_ms: Mapping[str, float]) -> pb.ServerTimings:
 
 
 def timings_from_wire(message: pb.ServerTimings) -> dict[str, float]:
-    return {stage: getattr(message, f"{stage}_us") / 1000 for stage in _SERVER_STAGES}
+    stages = (stage for stage in _SERVER_STAGES if stage != "top" or message.top_us)
+    return {stage: getattr(message, f"{stage}_us") / 1000 for stage in stages}

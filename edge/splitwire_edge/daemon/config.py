@@ -19,12 +19,11 @@ from splitwire_edge.daemon.config_values import (
     Server,
     on_or_off,
 )
+from splitwire_edge.routing.policy import RoutePolicy
 
 Seconds: TypeAlias = Annotated[float, Field(gt=0, lt=1e6), Number]
 Megabytes: TypeAlias = Annotated[float, Field(ge=1, le=1e6), Number]
 Secret: TypeAlias = SecretStr
-
-MEGABYTE = 1_000_000
 
 
 class Table(Record):
@@ -129,6 +128,11 @@ class Config(Table):
     # For cameras that name none. None suits a server with one model.
     model: str | None = None
     model_check_s: Seconds = 60
+    # None is the split with `codec`.
+    route: Name | None = None
+    # These two for the route "auto".
+    min_agreement: Annotated[float, Field(ge=0, le=100), Number] | None = None
+    monthly_budget_mb: Annotated[float, Field(gt=0, le=1e9), Number] | None = None
     codec: Literal["lossless", "int8", "fitted"] | None = None
     level: Annotated[int, Field(ge=1, le=1000), Number] | None = None
     runtime: Literal["auto", "tensorrt", "onnxruntime"] = "auto"
@@ -140,3 +144,8 @@ class Config(Table):
     events: Annotated[EventsConfig | None, on_or_off({})] = None
     # HOST:PORT of the status page, metrics and health, or False. None takes the default if that is free.
     listen: Annotated[str | Literal[False] | None, Listen] = None
+
+    @property
+    def policy(self) -> RoutePolicy:
+        is_local = self.outage == "local"
+        return RoutePolicy(self.route, self.codec, self.min_agreement, self.monthly_budget_mb, is_local)

@@ -25,6 +25,7 @@ from splitwire_edge.daemon.config import (
 from splitwire_edge.daemon.config_references import shown_path
 from splitwire_edge.daemon.config_tls import tls_problems
 from splitwire_edge.daemon.sources import check_source, is_live
+from splitwire_edge.routing.policy import RoutePolicy
 
 # Each is a key, and what is wrong with it.
 Problems: TypeAlias = Iterator[tuple[str, str]]
@@ -90,6 +91,16 @@ def _inference(config: Draft) -> Problems:
             "level",
             f'the codec "{values["codec"]}" has no levels; remove the key, or write codec = "fitted"',
         )
+    route = values.get("route")
+    if "level" in values and route and re.match(r"(auto|local|image)(:|$)", route):
+        yield "level", f'the route "{route}" takes no level; remove the key'
+    for key in ("route", "codec", "min_agreement", "monthly_budget_mb"):
+        if key in values and (route or config.lacks("route")):
+            try:
+                RoutePolicy(**{"route": route, key: values[key]})
+            except UsageError as error:
+                yield key, str(error)
+                return
 
 
 def _lists(config: Draft) -> Problems:

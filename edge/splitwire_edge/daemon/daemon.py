@@ -7,8 +7,9 @@ import logging
 import time
 from pathlib import Path
 
+from splitwire_common.limits import MEGABYTE
 from splitwire_edge.daemon import systemd
-from splitwire_edge.daemon.config import MEGABYTE, Config
+from splitwire_edge.daemon.config import Config
 from splitwire_edge.daemon.config_file import ConfigError, load_config
 from splitwire_edge.daemon.link import Link, credentials_of
 from splitwire_edge.daemon.parts import Parts

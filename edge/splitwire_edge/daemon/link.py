@@ -6,14 +6,16 @@ import time
 from collections.abc import Iterator
 
 from splitwire_common.errors import SplitwireError
+from splitwire_common.limits import MEGABYTE
 from splitwire_edge.channels import Credentials
 from splitwire_edge.daemon.config import Config
-from splitwire_edge.daemon.dialling import Dialled, connect, dial
 from splitwire_edge.daemon.session import Session
 from splitwire_edge.daemon.status import LinkState, LinkStatus
 from splitwire_edge.daemon.waiting import Changes
 from splitwire_edge.daemon.window import Window
+from splitwire_edge.dialling import Dialled, connect, dial
 from splitwire_edge.retry import backoff_waits_s
+from splitwire_edge.routing.budget import Budget
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +33,8 @@ class Link:
         self._config, self._changes = config, changes
         self.credentials = credentials_of(config)
         self.window = Window(config.window, config.target_delay_s)
+        limit_mb, path = config.monthly_budget_mb, config.state_dir / "budget.json"
+        self.budget = Budget(limit_mb * MEGABYTE, path) if limit_mb else None
         self.state: LinkState = "connecting"
         self._session: Session | None = None
         self._address, self._problem, self._since = config.server[0], "", time.monotonic()
@@ -83,6 +87,8 @@ class Link:
                     await asyncio.sleep(next(waits_s))
         finally:
             first_dial.cancel()
+            if self.budget:
+                self.budget.save()
             self.state = "down"
             self._changes.notify()
 

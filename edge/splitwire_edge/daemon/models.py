@@ -6,22 +6,21 @@ import logging
 import time
 from collections.abc import Iterator
 
-from splitwire_common.codecs import resolve_level
 from splitwire_common.errors import BundleError, ServerError, ServerUnavailableError, SplitwireError
 from splitwire_common.memory import release_freed_memory
 from splitwire_common.progress import no_progress
 from splitwire_common.runtimes.base import RuntimeOptions
 from splitwire_edge.daemon.config import Config
 from splitwire_edge.daemon.link import Link
-from splitwire_edge.daemon.local import LocalBottom, local_files
 from splitwire_edge.daemon.model_store import ModelStore
 from splitwire_edge.daemon.session import Session
 from splitwire_edge.daemon.spool_file import ModelInfo
 from splitwire_edge.daemon.status import ModelStatus
 from splitwire_edge.daemon.waiting import Changes
 from splitwire_edge.fetch import Fetcher, ModelVersion
+from splitwire_edge.routing.budget import Budget
+from splitwire_edge.routing.dispatcher import Dispatcher
 from splitwire_edge.tensorrt.settings import EngineSettings
-from splitwire_edge.top_half import TopHalf
 
 logger = logging.getLogger(__name__)
 
@@ -33,27 +32,21 @@ _RELOAD_S = 600.0
 class LoadedModel:
     """One version. It closes when it has been retired and its last frame has ended."""
 
-    def __init__(self, version: ModelVersion, config: Config) -> None:
+    def __init__(self, version: ModelVersion, config: Config, budget: Budget | None) -> None:
         """Raises UsageError if the version cannot do what the config asks."""
-        self._config, manifest = config, version.manifest
-        self.info = ModelInfo(version.name, version.digest, manifest.spec.labels)
-        self.top = TopHalf(version, manifest.route_index(config.codec))
-        self.top.check_finds_boxes()
-        resolve_level(self.top.route, config.level)
-        self.files = self.top.route.edge_files
-        self.local: LocalBottom | None = None
-        if config.outage == "local":
-            self.files |= local_files(manifest, self.top.route)
-            self.local = LocalBottom(self.top)
+        self._config = config
+        self.info = ModelInfo(version.name, version.digest, version.manifest.spec.labels)
+        self.routes = Dispatcher(version, config.policy, budget)
+        self.routes.check_finds_boxes()
+        self.routes.resolve_level(config.level)
+        self.files = self.routes.runner.files
         self._users = 1
 
     async def open(self, store: ModelStore) -> None:
         config, options = self._config, RuntimeOptions(threads=self._config.threads)
         settings = EngineSettings(config.precision, store.engines_folder(self.info.digest))
         try:
-            await self.top.open(store.files, config.runtime, options, settings)
-            if self.local:
-                await self.local.open(store.files, options)
+            await self.routes.open(store.files, config.runtime, options, settings)
             await asyncio.to_thread(release_freed_memory)
         except BaseException:
             self.retire()
@@ -74,9 +67,7 @@ class LoadedModel:
     def retire(self) -> None:
         self._users -= 1
         if self.is_closed:
-            self.top.close()
-            if self.local:
-                self.local.close()
+            self.routes.close()
 
 
 class ModelKeeper:
@@ -119,7 +110,7 @@ class ModelKeeper:
     async def _start_from_cache(self) -> None:
         if version := await asyncio.to_thread(self._store.last_run, self.wanted):
             try:
-                model = LoadedModel(version, self._config)
+                model = LoadedModel(version, self._config, self._link.budget)
                 await model.open(self._store)
             except SplitwireError as error:
                 self._complain(f"the cached version cannot run: {error}")
@@ -166,7 +157,7 @@ class ModelKeeper:
                 return
             if version.digest == self._unloadable[0] and time.monotonic() < self._unloadable[1]:
                 return
-            model = LoadedModel(version, self._config)
+            model = LoadedModel(version, self._config, self._link.budget)
             size_mb = sum(version.manifest.file_sizes[sha256] for sha256 in model.files) / 1e6
             logger.info(
                 "model %s: fetching version %.12s, up to %.1f MB", version.name, version.digest, size_mb
@@ -189,11 +180,11 @@ class ModelKeeper:
         self.current, self._problem = model, ""
         name, digest, _ = model.info
         logger.info(
-            "model %s: running version %.12s %s, with the codec %s",
+            "model %s: running version %.12s %s, on the route %s",
             name,
             digest,
             origin,
-            model.top.route.codec,
+            model.routes.name,
         )
         self._changes.notify()
 

@@ -5,16 +5,17 @@ import asyncio
 from google.protobuf.message import DecodeError
 
 from splitwire_common.detections import Detections
-from splitwire_common.errors import BundleMismatchError, FrameError
+from splitwire_common.errors import FrameError
 from splitwire_common.preprocess import in_source_pixels
 from splitwire_common.wire import inference_pb2 as pb
 from splitwire_edge.daemon.parts import Parts
 from splitwire_edge.daemon.results import FrameResult
-from splitwire_edge.daemon.router import OUTAGES, read_reply
+from splitwire_edge.daemon.router import read_reply
 from splitwire_edge.daemon.session import Session
 from splitwire_edge.daemon.spool_file import SpooledFrame
 from splitwire_edge.daemon.waiting import Turn
 from splitwire_edge.daemon.window import Ticket
+from splitwire_edge.routing.steering import UNREACHED
 
 # Frames that are answered, but not yet safe with the sinks, count too.
 _MAX_UNDER_WAY = 64
@@ -82,7 +83,7 @@ class Replay:
             window.finish(ticket)
             await session.confirm(reply)
             found = read_reply(reply, timings_ms)
-        except (*OUTAGES, BundleMismatchError):
+        except UNREACHED:
             return None
         except FrameError as error:
             return str(error)

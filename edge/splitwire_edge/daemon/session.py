@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from splitwire_common.errors import BundleMismatchError, ServerError, ServerUnavailableError, SplitwireError
 from splitwire_common.wire import inference_pb2 as pb
 from splitwire_common.wire.messages import error_from_wire
-from splitwire_edge.daemon.dialling import Dialled, short_call
 from splitwire_edge.daemon.waiting import Changes
+from splitwire_edge.dialling import Dialled, short_call
 from splitwire_edge.uplink import Chained, Reply, Uplink
 
 T = TypeVar("T")
@@ -62,6 +62,8 @@ class Session:
         self._heard_at = time.monotonic()
         self._slowest_s = max(self._heard_at - sent_at, 0.8 * self._slowest_s)
         self.answers += 1
+        if frame.HasField("probe"):
+            return reply  # It says nothing of the server's nets.
         if reply.result.error.code == pb.FrameError.CODE_EXPIRED:
             raise error_from_wire(reply.result.error)
         if not _is_servers_fault(reply):

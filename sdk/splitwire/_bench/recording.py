@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from splitwire_common.codecs import resolve_level
 from splitwire_common.errors import FrameTooLargeError, ImageError, UsageError
 from splitwire_common.progress import Progress, no_progress
 from splitwire_common.runtimes.base import RuntimeOptions
@@ -13,6 +14,7 @@ from splitwire_common.wire import inference_pb2 as pb
 from splitwire_edge.cache import FileCache, default_cache_dir
 from splitwire_edge.channels import Credentials, new_stub, open_channel
 from splitwire_edge.fetch import Fetcher
+from splitwire_edge.prepared import prepare
 from splitwire_edge.sources import list_files, read_frames
 from splitwire_edge.tensorrt.settings import EngineSettings
 from splitwire_edge.top_half import TopHalf
@@ -73,7 +75,7 @@ async def record(
         version = await fetcher.model(model)
         top = TopHalf(version, version.manifest.route_index(codec))
         try:
-            used_level = top.resolve_level(level)
+            used_level = resolve_level(top.route, level)
             if video and not top.route.fit:
                 raise UsageError(
                     f"--video needs the fitted codec, and {top.route.codec} does not predict; "
@@ -83,21 +85,23 @@ async def record(
             settings = EngineSettings("fp32", default_cache_dir(), progress)
             # For a few frames, a TensorRT engine would take longer to build than it saves.
             await top.open(cache, "onnxruntime", RuntimeOptions(), settings)
-            frames = await _encode(top, sources, max_frames, level, video, progress)
+            frames = await _encode(top, sources, max_frames, used_level, video, progress)
         finally:
             top.close()
     return Recording(version.name, version.digest, top.route.codec, used_level, video, frames)
 
 
 async def _encode(
-    top: TopHalf, sources: Sequence[str], max_frames: int, level: int | None, video: bool, progress: Progress
+    top: TopHalf, sources: Sequence[str], max_frames: int, level: int, video: bool, progress: Progress
 ) -> list[pb.Frame]:
     history = top.codec.new_history() if video else None
     frames: list[pb.Frame] = []
     for picture in itertools.islice(read_frames(list_files(sources)), max_frames):
         if isinstance(picture.content, ImageError):
             raise picture.content
-        prepared = await asyncio.to_thread(top.prepare, picture.content, "rgb", level)
+        prepared = await asyncio.to_thread(
+            prepare, picture.content, "rgb", top.version.manifest.spec.input, level
+        )
         frame = top.message(prepared, pb.Frame(chain=int(video)))
         frame.parts.extend(await top.encode(prepared, await top.run(prepared), history))
         frames.append(frame)

@@ -124,8 +124,8 @@ def _split_detr(weights: Path | None, path: Path) -> "Manifest":
 
 def _print_jpeg_bytes(rgb: "Array", found: "Detections", manifest: "Manifest") -> None:
     """Of the best recorded JPEG that is no more faithful than the codec."""
+    from splitwire_common.pictures import ImageSetting, round_trip
     from splitwire_common.preprocess import preprocess
-    from splitwire_splitter.evaluation.rivals import ImageSetting, round_trip
 
     fit, spec = manifest.routes[0].fit, manifest.spec.input
     if fit is None:

@@ -31,6 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--runtime", choices=CLOUD_RUNTIMES, help="the runtime of the server that --bundle starts"
     )
     parser.add_argument(
+        "--route", metavar="NAME", help="auto, split, image, local, or a name from `plan` (default: split)"
+    )
+    parser.add_argument(
+        "--min-agreement", type=float, metavar="POINTS", help="the floor of --route auto (default: 85)"
+    )
+    parser.add_argument(
         "--codec", choices=("lossless", "int8", "fitted"), help="(default: the bundle's best)"
     )
     parser.add_argument(
@@ -95,6 +101,8 @@ def run(args: argparse.Namespace) -> int:
         client = Client(
             address,
             args.model,
+            route=args.route,
+            min_agreement=args.min_agreement,
             codec=args.codec,
             level=args.level,
             edge_runtime=args.edge_runtime,

@@ -81,6 +81,8 @@ def print_text(frame: SourceFrame, outcome: Outcome, title: str | None = None) -
         return
     count = f"{len(outcome) or 'no'} object{'' if len(outcome) == 1 else 's'}"
     sent = f"{outcome.wire_bytes:,} bytes sent" + (f" at level {outcome.level}" if outcome.level else "")
+    if outcome.route.partition(":")[0] in ("image", "local"):
+        sent = f"{sent} as {outcome.route}" if outcome.wire_bytes else "on this device"
     print(f"{printable(title)} ({outcome.width}x{outcome.height}): {count}, {sent}")
     rows = [
         (label, f"{score:.2f}", "box", *(f"{edge:.0f}" for edge in box))

@@ -11,6 +11,7 @@ from splitwire_common.codecs.lossless import LosslessCoder
 from splitwire_common.detections import Detections
 from splitwire_common.errors import InferenceError
 from splitwire_common.fit import Level, Upload
+from splitwire_common.pictures import ImageSetting, is_available, round_trip
 from splitwire_common.tensors import Tensors
 from splitwire_splitter.calibration.draft import Draft
 from splitwire_splitter.calibration.halves import Halves
@@ -18,7 +19,6 @@ from splitwire_splitter.calibration.lossy import planes_of, restored
 from splitwire_splitter.calibration.views import View
 from splitwire_splitter.evaluation.agreement import FOUND_SCORE, agreement, as_labels, in_source
 from splitwire_splitter.evaluation.judge import Delivery
-from splitwire_splitter.evaluation.rivals import ImageSetting, is_available, round_trip
 
 logger = logging.getLogger(__name__)
 

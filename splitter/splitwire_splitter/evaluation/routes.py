@@ -11,13 +11,13 @@ from splitwire_common.bundle import Bundle
 from splitwire_common.codecs import Codec, resolve_level
 from splitwire_common.errors import FrameError
 from splitwire_common.net import ONNX
+from splitwire_common.pictures import ImageSetting, compress, is_available, to_picture
 from splitwire_common.runtimes.base import RuntimeOptions
 from splitwire_common.runtimes.onnx_runtime import OnnxRuntime
 from splitwire_splitter.evaluation.frames import Frames
 from splitwire_splitter.evaluation.fronts import crossing
 from splitwire_splitter.evaluation.judge import Delivery, Judge
 from splitwire_splitter.evaluation.report import Curve
-from splitwire_splitter.evaluation.rivals import ImageSetting, compress, is_available, to_picture
 from splitwire_splitter.evaluation.unsplit import Unsplit
 
 # Pillow's default quality.

@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
+from splitwire_common.pictures import Chroma, ImageSetting
 from splitwire_splitter.evaluation.fronts import neighbours
 from splitwire_splitter.evaluation.report import Point
-from splitwire_splitter.evaluation.rivals import Chroma, ImageSetting
 
 # A scale and a chroma.
 Shape: TypeAlias = tuple[float, Chroma]

@@ -11,19 +11,19 @@ from PIL import Image
 
 from splitwire_common.detections import Detections
 from splitwire_common.errors import RuntimeUnavailableError, UsageError
-from splitwire_common.progress import Progress
-from splitwire_common.schema import suggest
-from splitwire_splitter.evaluation.frames import Frame, Frames
-from splitwire_splitter.evaluation.fronts import crossing
-from splitwire_splitter.evaluation.judge import Delivery, Judge
-from splitwire_splitter.evaluation.report import Curve, Point
-from splitwire_splitter.evaluation.rivals import (
+from splitwire_common.pictures import (
     ImageSetting,
     compress,
     from_picture,
     is_available,
     to_picture,
 )
+from splitwire_common.progress import Progress
+from splitwire_common.schema import suggest
+from splitwire_splitter.evaluation.frames import Frame, Frames
+from splitwire_splitter.evaluation.fronts import crossing
+from splitwire_splitter.evaluation.judge import Delivery, Judge
+from splitwire_splitter.evaluation.report import Curve, Point
 from splitwire_splitter.evaluation.search import Knobs, find_front
 from splitwire_splitter.evaluation.unsplit import Unsplit
 from splitwire_splitter.evaluation.x264 import X264, X264Stream, has_x264

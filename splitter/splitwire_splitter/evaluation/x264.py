@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image
 
 from splitwire_common.errors import RuntimeUnavailableError
+from splitwire_common.pictures import ImageSetting
 from splitwire_common.tensors import Array
-from splitwire_splitter.evaluation.rivals import ImageSetting
 
 X264 = "x264"
 # CRF mode spends less on each frame of a faster video, which only shifts the scale that is swept.

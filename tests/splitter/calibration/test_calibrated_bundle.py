@@ -10,6 +10,7 @@ from splitwire_common.bundle import Bundle
 from splitwire_common.codecs import FITTED_PART, Codec
 from splitwire_common.codecs.bitstream import Plane
 from splitwire_common.images import load_rgb
+from splitwire_common.pictures import IMAGE_CODECS, ImageSetting, is_available
 from splitwire_common.progress import no_progress
 from splitwire_common.runtimes.onnx_runtime import OnnxRuntime
 from splitwire_splitter.calibration.calibrate import calibrate_on
@@ -18,7 +19,6 @@ from splitwire_splitter.calibration.halves import Halves
 from splitwire_splitter.calibration.held_out import HeldOut
 from splitwire_splitter.calibration.shipped import load_calibration, save_calibration
 from splitwire_splitter.evaluation.agreement import FOUND_SCORE, agreement, as_labels
-from splitwire_splitter.evaluation.rivals import IMAGE_CODECS, ImageSetting, is_available
 from splitwire_splitter.parity import run_once
 from splitwire_splitter.prepare import ModelSource, prepare
 from splitwire_splitter.split import split_model

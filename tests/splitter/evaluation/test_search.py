@@ -3,9 +3,9 @@ import math
 import numpy as np
 import pytest
 
+from splitwire_common.pictures import ImageSetting
 from splitwire_splitter.evaluation.fronts import crossing, headline, neighbours, pareto_front
 from splitwire_splitter.evaluation.report import Curve, Point
-from splitwire_splitter.evaluation.rivals import ImageSetting
 from splitwire_splitter.evaluation.search import SCALES, find_front
 from splitwire_splitter.evaluation.uploads import RIVALS
 

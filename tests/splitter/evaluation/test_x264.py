@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from splitwire_splitter.evaluation.rivals import ImageSetting
+from splitwire_common.pictures import ImageSetting
 from splitwire_splitter.evaluation.x264 import X264Stream
 
 

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from splitwire_common.detections import Detections
+from splitwire_common.limits import MEGABYTE
 from splitwire_common.tensors import Array
-from splitwire_edge.daemon.config import MEGABYTE, EventsConfig
+from splitwire_edge.daemon.config import EventsConfig
 from splitwire_edge.daemon.events.scene import Scene
 from splitwire_edge.daemon.events.snapshots import Snapshots
 from splitwire_edge.daemon.events.state import StateFile, plain

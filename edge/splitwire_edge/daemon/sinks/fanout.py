@@ -10,7 +10,8 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Literal
 
-from splitwire_edge.daemon.config import MEGABYTE, JsonlConfig, MqttConfig, SinkConfig
+from splitwire_common.limits import MEGABYTE
+from splitwire_edge.daemon.config import JsonlConfig, MqttConfig, SinkConfig
 from splitwire_edge.daemon.sinks.addresses import keys_of
 from splitwire_edge.daemon.sinks.backlog import Backlog
 from splitwire_edge.daemon.sinks.destination import Destination, SinkError

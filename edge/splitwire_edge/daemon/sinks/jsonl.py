@@ -11,7 +11,8 @@ import stat
 from collections.abc import Sequence
 from pathlib import Path
 
-from splitwire_edge.daemon.config import MEGABYTE, JsonlConfig
+from splitwire_common.limits import MEGABYTE
+from splitwire_edge.daemon.config import JsonlConfig
 from splitwire_edge.daemon.sinks.backlog import Backlog
 from splitwire_edge.daemon.sinks.destination import Destination, SinkError
 from splitwire_edge.daemon.sinks.outbox import Message

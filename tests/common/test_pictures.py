@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from splitwire_common.pictures import IMAGE_CODECS, ImageSetting, round_trip
 from splitwire_common.preprocess import preprocess
 from splitwire_common.spec import InputSpec
-from splitwire_splitter.evaluation.rivals import IMAGE_CODECS, ImageSetting, round_trip
 
 
 def smooth_picture(shift=0):

@@ -1,4 +1,4 @@
-"""The rivals of a split: the picture itself, compressed, for a server that runs the whole model."""
+"""What an upload sends: the picture itself, compressed, for a server that runs the whole model."""
 
 import io
 from dataclasses import dataclass
@@ -7,8 +7,9 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from PIL import Image, ImageFile, features
 
-from splitwire_common.errors import RuntimeUnavailableError
-from splitwire_common.preprocess import Placement
+from splitwire_common.errors import ImageError, RuntimeUnavailableError
+from splitwire_common.images import load_encoded
+from splitwire_common.preprocess import Placement, corner
 from splitwire_common.spec import InputSpec
 from splitwire_common.tensors import Array
 
@@ -20,13 +21,16 @@ _FILTER = Image.Resampling.LANCZOS
 
 @dataclass(frozen=True)
 class ImageSetting:
-    # One of IMAGE_CODECS.
+    # One of IMAGE_CODECS, or "png".
     codec: str
     quality: int
     # Of each side, relative to the picture's size in the network's input.
     scale: float = 1.0
     # Lossy WebP has only 4:2:0.
     chroma: Chroma = "420"
+
+
+LOSSLESS_PICTURE = ImageSetting("png", 100, chroma="444")
 
 
 def round_trip(
@@ -56,9 +60,22 @@ def from_picture(picture: Image.Image, at: Placement, spec: InputSpec) -> Array:
     return pixels
 
 
-def compress(setting: ImageSetting, picture: Image.Image) -> bytes:
-    """`picture` has the setting's scale already."""
+def restore(content: bytes, width: int, height: int, spec: InputSpec) -> Array:
+    """The top net's input from an upload that a stranger may have made. Raises ImageError."""
+    full_width, full_height = spec.fixed_size
+    if not (0 < width <= full_width and 0 < height <= full_height):
+        raise ImageError(
+            f"a picture of {width}x{height} does not fit the input of {full_width}x{full_height}"
+        )
+    picture = Image.fromarray(load_encoded(content, full_width * full_height))
+    return from_picture(picture, Placement(width, height, *corner(width, height, spec), width, height), spec)
+
+
+def compress(setting: ImageSetting, picture: Image.Image, *, quickly: bool = False) -> bytes:
+    """`picture` has the setting's scale already. `quickly` gives up a few bytes, and changes no pixel."""
     check_available(setting.codec)
+    if setting.codec == "png":
+        return _save(picture, setting, compress_level=1)
     subsampling = ":".join(setting.chroma)
     if setting.codec == "webp":
         return _save(picture, setting, method=6)
@@ -68,12 +85,12 @@ def compress(setting: ImageSetting, picture: Image.Image) -> bytes:
     # Pillow writes such a file into one buffer, which by default is too small for noise at a high quality.
     ImageFile.MAXBLOCK = max(ImageFile.MAXBLOCK, 4 * picture.width * picture.height)
     # Both decode to the same pixels, and which is smaller depends on the picture.
-    options = ("optimize", "progressive")
+    options = ("optimize",) if quickly else ("optimize", "progressive")
     return min((_save(picture, setting, subsampling=subsampling, **{o: True}) for o in options), key=len)
 
 
 def is_available(codec: str) -> bool:
-    return bool(features.check("jpg" if codec == "jpeg" else codec))
+    return bool(features.check({"jpeg": "jpg", "png": "zlib"}.get(codec, codec)))
 
 
 def check_available(codec: str) -> None:

@@ -1,0 +1,90 @@
+"""A month's bytes, spread evenly over the month, and counted across restarts."""
+
+import asyncio
+import calendar
+import json
+import logging
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from splitwire_common.files import atomic_write
+
+logger = logging.getLogger(__name__)
+
+_FORMAT_VERSION = 1
+_DAY_S = 86_400
+# A crash forgets at most this share of the budget.
+_SAVED_SHARE = 1e-4
+
+
+class Budget:
+    """Months are those of UTC. Each save adds to the file, so several clients can share one."""
+
+    def __init__(self, limit_bytes: float, path: Path, clock: Callable[[], float] = time.time) -> None:
+        self._limit_bytes, self._path, self._clock = limit_bytes, path, clock
+        self._saving = threading.Lock()
+        self._month, self._saved_bytes = self._read()
+        # Both only grow, and each has one writer, so counting needs no lock.
+        self._counted_bytes = self._flushed_bytes = 0.0
+        self._has_warned = False
+
+    @property
+    def spent_bytes(self) -> float:
+        saved_bytes = self._saved_bytes if self._month >= self._this_month() else 0.0
+        return saved_bytes + self._counted_bytes - self._flushed_bytes
+
+    def affords(self, frame_bytes: float, *, is_in_use: bool = False) -> bool:
+        """A route needs many frames in hand, so as the allowance runs low, the large ones drop out first."""
+        frames = min(max(self._limit_bytes / 1e7, 2), 1000) / (2 if is_in_use else 1)
+        return frames * frame_bytes <= self._limit_bytes * self._share_due(_DAY_S) - self.spent_bytes
+
+    def spend(self, size_bytes: float) -> None:
+        """On an event loop."""
+        self._counted_bytes += size_bytes
+        is_due = self._counted_bytes - self._flushed_bytes > _SAVED_SHARE * self._limit_bytes
+        if is_due and not self._saving.locked():
+            asyncio.get_running_loop().run_in_executor(None, self.save)
+
+    def save(self) -> None:
+        with self._saving:
+            counted_bytes, (month, saved_bytes) = self._counted_bytes, self._read()
+            if month == self._month:
+                saved_bytes = max(saved_bytes, self._saved_bytes)
+            saved_bytes += counted_bytes - self._flushed_bytes
+            self._month, self._saved_bytes, self._flushed_bytes = month, saved_bytes, counted_bytes
+            record = {"format_version": _FORMAT_VERSION, "month": month, "bytes": round(saved_bytes)}
+            try:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                with atomic_write(self._path) as file:
+                    file.write(json.dumps(record).encode())
+            except OSError as error:
+                if not self._has_warned:
+                    logger.warning(
+                        "cannot write %s (%s), so a restart forgets it", self._path, error.strerror
+                    )
+                self._has_warned = True
+
+    def _read(self) -> tuple[str, float]:
+        month = self._this_month()
+        try:
+            record = json.loads(self._path.read_bytes())
+            if record["format_version"] != _FORMAT_VERSION:
+                raise ValueError(f"its format version is {record['format_version']!r}")
+            # A device that boots with its clock in the past must not get a fresh month.
+            return (record["month"], float(record["bytes"])) if record["month"] >= month else (month, 0.0)
+        except (FileNotFoundError, NotADirectoryError):
+            return month, 0.0
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            logger.warning("cannot read %s (%s), so the month so far counts as spent", self._path, error)
+            return month, self._limit_bytes * self._share_due(0)
+
+    def _this_month(self) -> str:
+        return time.strftime("%Y-%m", time.gmtime(self._clock()))
+
+    def _share_due(self, ahead_s: float) -> float:
+        now = self._clock()
+        year, month = time.gmtime(now)[:2]
+        elapsed_s = now - calendar.timegm((year, month, 1, 0, 0, 0))
+        return min(1.0, (elapsed_s + ahead_s) / (calendar.monthrange(year, month)[1] * _DAY_S))

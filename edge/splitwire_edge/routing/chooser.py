@@ -1,0 +1,88 @@
+"""Picks each frame's route from the estimates, and is slow to change its mind."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from splitwire_common.costs import LinkSpeed, link_bytes
+from splitwire_common.routes import RouteOption
+from splitwire_edge.routing.budget import Budget
+from splitwire_edge.routing.cost_estimate import CostEstimate
+from splitwire_edge.routing.link_estimate import REACH, LinkEstimate
+
+# Another route takes over once it has been this much faster for this long, or at once if it is far faster.
+_MARGIN, _HOLD_S, _FAR = 1.1, 1.0, 1.5
+# Of routes that are this close in time, the most faithful one wins.
+_TIE = 1.03
+SMALLEST_PROBE_BYTES = 2048
+
+
+@dataclass(frozen=True)
+class Choice:
+    option: RouteOption
+    # The size of a probe that could show a better route, or 0.
+    probe_bytes: int = 0
+
+
+class Chooser:
+    def __init__(
+        self, options: Sequence[RouteOption], costs: CostEstimate, link: LinkEstimate, budget: Budget | None
+    ) -> None:
+        self._costs, self._link, self._budget = costs, link, budget
+        self._local = next((option for option in options if option.kind == "local"), None)
+        self._remote = [option for option in options if option.kind != "local"]
+        self.current: RouteOption | None = None
+        self._beaten_since: float | None = None
+
+    def choose(self, now: float, is_chained: bool, is_reachable: bool) -> Choice:
+        costs = {option: self._costs.cost(now, option, is_chained) for option in self._affordable()}
+        # What has been shown, what the latest messages suggest, and what a perfect link would give.
+        shown, hoped, at_best = (dict[RouteOption, float]() for _ in range(3))
+        for option, cost in costs.items():
+            at_best[option] = cost.latency_s(LinkSpeed(math.inf, self._link.rtt_s))
+            if option.kind == "local":
+                shown[option] = at_best[option]
+            elif is_reachable and (latest := self._link.speed):
+                vouched = self._link.speed_for(now, cost.wire_bytes)
+                (shown if vouched else hoped)[option] = cost.latency_s(vouched or latest)
+        if not shown:
+            shown[min(costs, key=lambda option: costs[option].wire_bytes)] = math.inf
+        chosen = self._settle(now, shown)
+        if better := [option for option in hoped if _MARGIN * hoped[option] < shown[chosen]]:
+            needed_bytes = costs[min(better, key=hoped.__getitem__)].wire_bytes
+            # With room to spare, since the estimate of its size moves.
+            size_bytes = min(REACH * self._link.largest_bytes(now), 1.5 * needed_bytes / REACH)
+            return Choice(chosen, max(round(size_bytes), SMALLEST_PROBE_BYTES))
+        could_win = any(_MARGIN * latency_s < shown[chosen] for latency_s in at_best.values())
+        return Choice(chosen, SMALLEST_PROBE_BYTES if chosen.kind == "local" and could_win else 0)
+
+    def _affordable(self) -> list[RouteOption]:
+        remote = [
+            option
+            for option in self._remote
+            if not self._budget
+            or self._budget.affords(
+                link_bytes(self._costs.standalone_bytes(option)), is_in_use=option == self.current
+            )
+        ]
+        return [*remote, self._local] if self._local else remote
+
+    def _settle(self, now: float, latencies_s: dict[RouteOption, float]) -> RouteOption:
+        fastest_s, current = min(latencies_s.values()), self.current
+        close = [option for option, latency_s in latencies_s.items() if latency_s <= _TIE * fastest_s]
+        best = max(close, key=lambda option: (option.agreement or 0, -latencies_s[option]))
+        if current in latencies_s and (current_s := latencies_s[current]) <= _FAR * fastest_s:
+            assert current is not None
+            if best == current or (current_s <= _MARGIN * fastest_s and not _is_finer(best, current)):
+                self._beaten_since = None
+                return current
+            self._beaten_since = now if self._beaten_since is None else self._beaten_since
+            if now - self._beaten_since < _HOLD_S:
+                return current
+        self.current, self._beaten_since = best, None
+        return best
+
+
+def _is_finer(option: RouteOption, other: RouteOption) -> bool:
+    """A finer level of the same split, which costs no key frame to take."""
+    return option.kind == other.kind == "split" and option.index == other.index and option.level > other.level

@@ -1,0 +1,79 @@
+"""One version of a model, as the SDK and the daemon use it."""
+
+import dataclasses
+
+from splitwire_common.codecs import resolve_level
+from splitwire_common.errors import UsageError
+from splitwire_common.files import FileStore
+from splitwire_common.images import ChannelOrder, ImageLike
+from splitwire_common.routes import RouteOption
+from splitwire_common.runtimes.base import RuntimeOptions
+from splitwire_common.wire import inference_pb2 as pb
+from splitwire_edge.chains import Chain
+from splitwire_edge.fetch import ModelVersion
+from splitwire_edge.prepared import PreparedFrame, prepare
+from splitwire_edge.routing.budget import Budget
+from splitwire_edge.routing.policy import RoutePolicy
+from splitwire_edge.routing.runner import RouteRunner, Sender
+from splitwire_edge.routing.steering import UNREACHED, Steering
+from splitwire_edge.tensorrt.settings import EngineSettings
+from splitwire_edge.uplink import Reply
+
+
+class Dispatcher:
+    def __init__(self, version: ModelVersion, policy: RoutePolicy, budget: Budget | None) -> None:
+        """Raises UsageError if the version cannot do what the policy asks."""
+        self.version, options = version, policy.options(version.manifest)
+        self.runner = RouteRunner(version, options)
+        self._fixed = options[0]
+        self.steering = Steering(version, self.runner, options, budget) if policy.is_auto else None
+        self.name = "auto" if self.steering else self._fixed.route
+        self.needs_server = any(option.kind != "local" for option in options)
+
+    async def open(
+        self, store: FileStore, runtime: str, options: RuntimeOptions, settings: EngineSettings
+    ) -> None:
+        await self.runner.open(store, runtime, options, settings)
+        if self.steering:
+            await self.steering.time_the_device()
+
+    def close(self) -> None:
+        if self.steering:
+            self.steering.close()
+        self.runner.close()
+
+    def check_finds_boxes(self) -> None:
+        if self.version.manifest.spec.head is None:
+            raise UsageError(
+                f"the spec of {self.version.name} has no head, so it finds no boxes; "
+                "the SDK's `infer` returns its raw outputs"
+            )
+
+    def resolve_level(self, level: int | None) -> int:
+        """Raises UsageError."""
+        if level is None:
+            return 0 if self.steering else self._fixed.level
+        if self.steering or self._fixed.kind != "split":
+            reason = "chooses its own levels" if self.steering else "has no levels"
+            raise UsageError(f"the route {self.name} {reason}; leave the level out")
+        return resolve_level(self.version.manifest.routes[self._fixed.index], level)
+
+    def prepare(self, image: ImageLike, channel_order: ChannelOrder, level: int | None) -> PreparedFrame:
+        """Blocks, and may be called from any thread."""
+        return prepare(image, channel_order, self.version.manifest.spec.input, self.resolve_level(level))
+
+    async def serve(
+        self, frame: PreparedFrame, wishes: pb.Frame, chain: Chain | None, sender: Sender
+    ) -> tuple[RouteOption, Reply]:
+        """Raises the sender's errors only if the device cannot take over."""
+        if self.steering:
+            return await self.steering.serve(frame, wishes, chain, sender)
+        option, local = dataclasses.replace(self._fixed, level=frame.level), self.runner.local_option
+        if option.kind != "local" and (sender.is_up or not local):
+            try:
+                return option, await sender.send(await self.runner.outgoing(option, frame, wishes, chain))
+            except UNREACHED:
+                if not local:
+                    raise
+        assert local is not None
+        return local, await self.runner.answer_locally(frame, wishes)

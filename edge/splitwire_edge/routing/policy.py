@@ -1,0 +1,81 @@
+"""What a user has asked of the routes."""
+
+import logging
+import math
+from dataclasses import dataclass
+
+from splitwire_common.errors import UsageError
+from splitwire_common.manifest import Manifest
+from splitwire_common.routes import (
+    DEFAULT_MIN_AGREEMENT,
+    RouteOption,
+    local_obstacle,
+    local_option,
+    option_named,
+    picture_named,
+    route_options,
+    split_option,
+)
+
+logger = logging.getLogger(__name__)
+
+AUTO = "auto"
+
+
+@dataclass(frozen=True)
+class RoutePolicy:
+    # None is the split with `codec`.
+    route: str | None = None
+    codec: str | None = None
+    # These two only for `auto`.
+    min_agreement: float | None = None
+    monthly_budget_mb: float | None = None
+    # Whether a fixed route gives way to `local` in an outage.
+    is_local_in_outages: bool = False
+
+    def __post_init__(self) -> None:
+        picture_named(self.route or "")
+        if self.codec and self.route not in (None, "split"):
+            raise UsageError(f"a codec chooses among the splits, so leave it out with the route {self.route}")
+        if not self.is_auto and (self.min_agreement, self.monthly_budget_mb) != (None, None):
+            raise UsageError("a minimum agreement and a monthly budget go with the route auto")
+        if not 0 <= self.floor <= 100 or 0 < self.floor <= 1:
+            raise UsageError(f"the minimum agreement is in points up to 100, such as 85, not {self.floor:g}")
+        if self.monthly_budget_mb is not None and not 0 < self.monthly_budget_mb < math.inf:
+            raise UsageError(f"the monthly budget must be above 0 MB, not {self.monthly_budget_mb:g}")
+
+    @property
+    def is_auto(self) -> bool:
+        return self.route == AUTO
+
+    @property
+    def floor(self) -> float:
+        return DEFAULT_MIN_AGREEMENT if self.min_agreement is None else self.min_agreement
+
+    def options(self, manifest: Manifest) -> list[RouteOption]:
+        """Those that it may need, a fixed route's own first. Raises UsageError."""
+        if self.is_auto:
+            return self._candidates(manifest)
+        if self.codec or not self.route:
+            fixed = split_option(manifest, manifest.route_index(self.codec), None)
+        else:
+            fixed = option_named(manifest, self.route)
+        return [fixed, local_option(manifest)] if self.is_local_in_outages else [fixed]
+
+    def _candidates(self, manifest: Manifest) -> list[RouteOption]:
+        if (obstacle := local_obstacle(manifest)) and (self.monthly_budget_mb or self.is_local_in_outages):
+            purpose = "keeping to a budget" if self.monthly_budget_mb else "working through an outage"
+            raise UsageError(f"{purpose} needs the whole model on the device, and {obstacle}")
+        if not any(route.fit for route in manifest.routes):
+            logger.warning(
+                "the bundle is not calibrated, so auto knows the agreement of no compressed route, and "
+                "chooses between a lossless picture and the device. Split the model with --calibrate."
+            )
+        # A lossless split sends more than a lossless picture, and costs the device more.
+        return [
+            option
+            for option in route_options(manifest)
+            if option.agreement is not None
+            and option.agreement >= self.floor
+            and (option.kind != "split" or option.level)
+        ]

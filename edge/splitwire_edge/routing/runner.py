@@ -1,0 +1,121 @@
+"""The device's work on some routes of one bundle."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Awaitable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from splitwire_common.files import FileStore
+from splitwire_common.pictures import ImageSetting, check_available, compress, to_picture
+from splitwire_common.routes import RouteOption
+from splitwire_common.runtimes.base import RuntimeOptions
+from splitwire_common.stage import Stage
+from splitwire_common.wire import inference_pb2 as pb
+from splitwire_edge.chains import Chain
+from splitwire_edge.fetch import ModelVersion
+from splitwire_edge.prepared import PreparedFrame
+from splitwire_edge.routing.local import LocalBottom
+from splitwire_edge.tensorrt.settings import EngineSettings
+from splitwire_edge.top_half import TopHalf
+from splitwire_edge.uplink import Chained, Reply
+
+
+@dataclass(frozen=True)
+class Outgoing:
+    option: RouteOption
+    message: pb.Frame
+    # With it, the message has no parts yet.
+    chained: Chained | None = None
+
+    async def standing_alone(self) -> pb.Frame:
+        """The message as any stream can carry it, at any time."""
+        whole = pb.Frame(parts=await self.chained.encode(None) if self.chained else [])
+        whole.MergeFrom(self.message)
+        return whole
+
+
+class Sender(Protocol):
+    """The way to a server. Both calls raise a ServerError or a FrameTimeoutError if that is lost."""
+
+    @property
+    def is_up(self) -> bool: ...
+
+    def send(self, outgoing: Outgoing) -> Awaitable[Reply]: ...
+
+    def probe(self, message: pb.Frame) -> Awaitable[Reply]: ...
+
+
+class RouteRunner:
+    def __init__(self, version: ModelVersion, options: Sequence[RouteOption]) -> None:
+        """Raises RuntimeUnavailableError for a picture format that cannot be written here."""
+        self._manifest = manifest = version.manifest
+        for setting in filter(None, (option.picture for option in options)):
+            check_available(setting.codec)
+        indices = dict.fromkeys(option.index for option in options if option.kind != "image")
+        self.tops = {index: TopHalf(version, index) for index in indices}
+        self.local_option = local = next((option for option in options if option.kind == "local"), None)
+        self._local = LocalBottom(manifest, manifest.routes[local.index]) if local else None
+        self._compress = Stage("compress")
+        self._busy_since: dict[object, float] = {}
+
+    @property
+    def files(self) -> set[str]:
+        files = {sha256 for top in self.tops.values() for sha256 in top.route.edge_files}
+        return files | (self._local.files if self._local else set())
+
+    @property
+    def busy_s(self) -> float:
+        """For how long the oldest frame has been in a net. A hung GPU shows nowhere else."""
+        return time.monotonic() - min(self._busy_since.values(), default=time.monotonic())
+
+    async def open(
+        self, store: FileStore, runtime: str, options: RuntimeOptions, settings: EngineSettings
+    ) -> None:
+        for top in self.tops.values():
+            await top.open(store, runtime, options, settings)
+        if self._local:
+            await self._local.open(store, options)
+
+    def close(self) -> None:
+        for part in (*self.tops.values(), self._local, self._compress):
+            if part:
+                part.close()
+
+    async def outgoing(
+        self, option: RouteOption, frame: PreparedFrame, wishes: pb.Frame, chain: Chain | None
+    ) -> Outgoing:
+        """A frame in a chain may be predicted from the one before it, if the codec can do that."""
+        with self._busy():
+            if option.picture:
+                message = pb.Frame(picture=await self._compress.run(self._picture, option.picture, frame))
+                message.MergeFrom(wishes)
+                return Outgoing(option, message)
+            top, frame = self.tops[option.index], dataclasses.replace(frame, level=option.level)
+            message = top.message(frame, wishes)
+            if chain and top.route.fit:
+                return Outgoing(option, message, top.chained(frame, await top.run(frame), chain))
+            message.parts.extend(await top.run_and_encode(frame))
+            return Outgoing(option, message)
+
+    async def answer_locally(self, frame: PreparedFrame, wishes: pb.Frame) -> Reply:
+        assert self._local, "the caller looks at local_option first"
+        assert self.local_option
+        with self._busy():
+            return await self._local.answer(await self.tops[self.local_option.index].run(frame), wishes)
+
+    def _picture(self, setting: ImageSetting, frame: PreparedFrame) -> pb.Picture:
+        started_at, at = time.perf_counter(), frame.placement
+        picture = to_picture(frame.pixels, at, self._manifest.spec.input, setting.scale)
+        message = pb.Picture(data=compress(setting, picture, quickly=True), width=at.width, height=at.height)
+        frame.timings_ms["encode"] = (time.perf_counter() - started_at) * 1000
+        return message
+
+    @contextlib.contextmanager
+    def _busy(self) -> Iterator[None]:
+        self._busy_since[mark := object()] = time.monotonic()
+        try:
+            yield
+        finally:
+            del self._busy_since[mark]
