@@ -69,6 +69,13 @@ def option_named(manifest: Manifest, name: str) -> RouteOption:
     raise UsageError(f"the bundle has no route {name!r}{suggest(name, known)}")
 
 
+def check_name(name: str) -> None:
+    """What can be told without the bundle. Raises UsageError."""
+    known = ["auto", "split", "image", LOCAL, "fitted", "int8", "lossless"]
+    if not picture_named(name) and name not in known and not name.startswith(("fitted:", "fitted@")):
+        raise UsageError(f"there is no route {name!r}{suggest(name, known)}")
+
+
 def split_option(manifest: Manifest, index: int, level: int | None) -> RouteOption:
     """None takes the route's default level. Raises UsageError."""
     route = manifest.routes[index]

@@ -2,11 +2,12 @@
 
 import asyncio
 import calendar
+import contextlib
 import json
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from splitwire_common.files import atomic_write
@@ -17,6 +18,7 @@ _FORMAT_VERSION = 1
 _DAY_S = 86_400
 # A crash forgets at most this share of the budget.
 _SAVED_SHARE = 1e-4
+_REPLY_BYTES = 500
 
 
 class Budget:
@@ -28,7 +30,7 @@ class Budget:
         self._month, self._saved_bytes = self._read()
         # Both only grow, and each has one writer, so counting needs no lock.
         self._counted_bytes = self._flushed_bytes = 0.0
-        self._has_warned = False
+        self._reserved_bytes, self._has_warned = 0.0, False
 
     @property
     def spent_bytes(self) -> float:
@@ -38,7 +40,17 @@ class Budget:
     def affords(self, frame_bytes: float, *, is_in_use: bool = False) -> bool:
         """A route needs many frames in hand, so as the allowance runs low, the large ones drop out first."""
         frames = min(max(self._limit_bytes / 1e7, 2), 1000) / (2 if is_in_use else 1)
-        return frames * frame_bytes <= self._limit_bytes * self._share_due(_DAY_S) - self.spent_bytes
+        allowed_bytes = self._limit_bytes * self._share_due(_DAY_S) - self.spent_bytes - self._reserved_bytes
+        return frames * (frame_bytes + _REPLY_BYTES) <= allowed_bytes
+
+    @contextlib.contextmanager
+    def reserving(self, frame_bytes: float) -> Iterator[None]:
+        """So that the frames under way cannot overdraw it together."""
+        self._reserved_bytes += frame_bytes + _REPLY_BYTES
+        try:
+            yield
+        finally:
+            self._reserved_bytes -= frame_bytes + _REPLY_BYTES
 
     def spend(self, size_bytes: float) -> None:
         """On an event loop."""

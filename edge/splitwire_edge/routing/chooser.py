@@ -14,7 +14,7 @@ from splitwire_edge.routing.link_estimate import REACH, LinkEstimate
 _MARGIN, _HOLD_S, _FAR = 1.1, 1.0, 1.5
 # Of routes that are this close in time, the most faithful one wins.
 _TIE = 1.03
-SMALLEST_PROBE_BYTES = 2048
+_SMALLEST_PROBE_BYTES = 2048
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class Choice:
     option: RouteOption
     # The size of a probe that could show a better route, or 0.
     probe_bytes: int = 0
+    # Whether the round trip and the server's queue matter to the choice.
+    wants_ping: bool = True
 
 
 class Chooser:
@@ -52,9 +54,18 @@ class Chooser:
             needed_bytes = costs[min(better, key=hoped.__getitem__)].wire_bytes
             # With room to spare, since the estimate of its size moves.
             size_bytes = min(REACH * self._link.largest_bytes(now), 1.5 * needed_bytes / REACH)
-            return Choice(chosen, max(round(size_bytes), SMALLEST_PROBE_BYTES))
-        could_win = any(_MARGIN * latency_s < shown[chosen] for latency_s in at_best.values())
-        return Choice(chosen, SMALLEST_PROBE_BYTES if chosen.kind == "local" and could_win else 0)
+            return self._with_probe(chosen, max(round(size_bytes), _SMALLEST_PROBE_BYTES))
+        if chosen.kind != "local":
+            return Choice(chosen)
+        if any(_MARGIN * latency_s < shown[chosen] for latency_s in at_best.values()):
+            return self._with_probe(chosen, _SMALLEST_PROBE_BYTES)
+        return Choice(
+            chosen, wants_ping=any(_MARGIN * cost.edge_s < shown[chosen] for cost in costs.values())
+        )
+
+    def _with_probe(self, option: RouteOption, size_bytes: int) -> Choice:
+        is_affordable = not self._budget or self._budget.affords(link_bytes(size_bytes), is_in_use=True)
+        return Choice(option, size_bytes if is_affordable else 0, wants_ping=is_affordable)
 
     def _affordable(self) -> list[RouteOption]:
         remote = [

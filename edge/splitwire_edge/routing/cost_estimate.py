@@ -74,6 +74,11 @@ class CostEstimate:
     def add_queue(self, now: float, queue_s: float) -> None:
         self._queue_s.add(now, queue_s)
 
+    def reset_queue(self, now: float, queue_s: float) -> None:
+        """For the server's own estimate, which is smooth already."""
+        for _ in range(3):
+            self._queue_s.add(now, queue_s)
+
     def _ratio_key(self, option: RouteOption, is_chained: bool) -> tuple[Hashable, float]:
         """A busy scene makes all pictures larger alike, and all levels of a split."""
         if option.kind == "image":

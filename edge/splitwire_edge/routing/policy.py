@@ -9,10 +9,10 @@ from splitwire_common.manifest import Manifest
 from splitwire_common.routes import (
     DEFAULT_MIN_AGREEMENT,
     RouteOption,
+    check_name,
     local_obstacle,
     local_option,
     option_named,
-    picture_named,
     route_options,
     split_option,
 )
@@ -34,7 +34,8 @@ class RoutePolicy:
     is_local_in_outages: bool = False
 
     def __post_init__(self) -> None:
-        picture_named(self.route or "")
+        if self.route is not None:
+            check_name(self.route)
         if self.codec and self.route not in (None, "split"):
             raise UsageError(f"a codec chooses among the splits, so leave it out with the route {self.route}")
         if not self.is_auto and (self.min_agreement, self.monthly_budget_mb) != (None, None):

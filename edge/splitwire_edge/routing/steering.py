@@ -1,6 +1,7 @@
 """The route `auto`: it learns from each frame, probes the link, and takes overdue frames back."""
 
 import asyncio
+import contextlib
 import dataclasses
 import logging
 import math
@@ -35,7 +36,7 @@ T = TypeVar("T")
 # After these, the frame is as good as it was, and only the way to the server is not.
 UNREACHED = (ServerError, FrameTimeoutError, BundleMismatchError)
 
-_PROBE_INTERVAL_S, _PING_INTERVAL_S = 2.0, 30.0
+_PROBE_INTERVAL_S, _PING_INTERVAL_S = 2.0, 10.0
 # An answer is overdue after twice its expected time and this much more.
 _SLACK_S = 0.4
 _UNKNOWN_LINK_PATIENCE_S = 3.0
@@ -92,8 +93,10 @@ class Steering:
         if option.kind != "local":
             # Its own timings, since a chain's frame may yet be encoded after the device has answered it.
             sent = dataclasses.replace(frame, timings_ms=dict(frame.timings_ms))
-            outgoing = await self._runner.outgoing(option, sent, wishes, chain)
-            if reply := await self._reply_in_time(outgoing, sent, sender):
+            with self._reserving(self._costs.standalone_bytes(option)):
+                outgoing = await self._runner.outgoing(option, sent, wishes, chain)
+                reply = await self._reply_in_time(outgoing, sent, sender)
+            if reply:
                 frame.timings_ms.update(sent.timings_ms)
                 return option, reply
         assert local is not None
@@ -111,7 +114,7 @@ class Steering:
             logger.info("%s: auto takes the route %s, %s", self._version.name, choice.option.name, link)
         is_wanted = choice.probe_bytes and now - self._probed_at >= _PROBE_INTERVAL_S
         # Frames alone would let the round trip pass for time spent on sending.
-        needs_ping = choice.option.kind != "local" and now - self._pinged_at >= _PING_INTERVAL_S
+        needs_ping = choice.wants_ping and now - self._pinged_at >= _PING_INTERVAL_S
         if is_open and (is_wanted or needs_ping) and (not self._probing or self._probing.done()):
             self._probing = self._start(self._probe(choice.probe_bytes if is_wanted else 0, sender))
         return choice.option
@@ -146,7 +149,7 @@ class Steering:
             reply = await self._timed(
                 sender.probe(message), size_bytes, self._patience_s(Cost(0, size_bytes, 0))
             )
-            self._costs.add_queue(time.monotonic(), reply.result.probed.queue_us / 1e6)
+            self._costs.reset_queue(time.monotonic(), reply.result.probed.queue_us / 1e6)
 
         self._probed_at, before = time.monotonic(), self._link.speed
         if not before or self._probed_at - self._pinged_at >= _PING_INTERVAL_S:
@@ -161,7 +164,7 @@ class Steering:
 
     async def _timed(self, sending: Awaitable[Reply], most_bytes: float, patience_s: float) -> Reply:
         self._under_way[mark := object()] = time.monotonic() + patience_s, most_bytes
-        # Ahead of time, so that frames under way cannot overdraw the budget together.
+        # Ahead of time, since a message that is never answered costs its bytes too.
         self._spend(link_bytes(most_bytes))
         try:
             reply = await sending
@@ -187,6 +190,9 @@ class Steering:
             cost.edge_s, cost.wire_bytes + ahead_bytes + 1, cost.cloud_s * (1 + len(self._under_way))
         )
         return _SLACK_S + 2 * queued.latency_s(speed) - cost.edge_s
+
+    def _reserving(self, size_bytes: float) -> contextlib.AbstractContextManager[None]:
+        return self._budget.reserving(link_bytes(size_bytes)) if self._budget else contextlib.nullcontext()
 
     def _spend(self, size_bytes: float) -> None:
         if self._budget:

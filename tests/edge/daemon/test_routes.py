@@ -1,0 +1,51 @@
+"""The daemon on the routes image and auto."""
+
+import json
+
+from tests import slow_device
+from tests.daemons import DaemonProcess, numbered_pictures
+from tests.fitted_support import fitted_square_finder
+from tests.graphs import cell_box
+from tests.servers import Relay, free_address, server
+
+
+def test_auto_answers_on_the_device_through_an_outage_and_then_returns(red_camera, fitted_server, tmp_path):
+    settings = {"route": "auto", "monthly_budget_mb": 1000, "prefix": slow_device.PREFIX}
+    with (
+        Relay(fitted_server) as relay,
+        DaemonProcess(tmp_path, relay.address, {"yard": red_camera.url}, **settings) as daemon,
+    ):
+
+        def wait_for_route(is_local):
+            daemon.wait_for(
+                lambda: all((r["route"] == "local") == is_local for r in daemon.wait_for_frames(4))
+            )
+
+        wait_for_route(is_local=False)
+        relay.flowing.clear()
+        wait_for_route(is_local=True)
+        relay.strand()
+        relay.flowing.set()
+        wait_for_route(is_local=False)
+        assert daemon.terminate() == 0
+    records, (_, outcomes) = daemon.records(), daemon.ledger("yard")
+    assert outcomes.keys() <= {"answered", "dropped"}
+    assert outcomes["answered"] == len({record["frame"] for record in records}) == len(records)
+    assert all(record["boxes"] == [cell_box(5, 40)] and "replayed" not in record for record in records)
+    spent_bytes = json.loads((tmp_path / "state/budget.json").read_text())["bytes"]
+    assert spent_bytes > sum(record["wire_bytes"] for record in records)
+
+
+def test_pictures_are_spooled_and_replayed_like_tensors(tmp_path):
+    address, bundle = free_address(), fitted_square_finder(tmp_path)
+    daemon = DaemonProcess(tmp_path, address, {"a": numbered_pictures(tmp_path / "a", 1)}, route="image:png")
+    with server(bundle, listen=address), daemon:
+        assert daemon.wait() == 0
+    daemon.configure({"b": numbered_pictures(tmp_path / "b", 5)})
+    with daemon:
+        daemon.wait_for(lambda: len(daemon.spooled_ids()) == 5)
+        with server(bundle, listen=address):
+            assert daemon.wait() == 0
+    assert [(r["route"], r["boxes"], r["replayed"]) for r in daemon.records("b")] == [
+        ("image:png", [cell_box(n)], True) for n in range(5)
+    ]

@@ -1,0 +1,233 @@
+"""The routes image, local and auto, against a real server."""
+
+import asyncio
+import functools
+import io
+import itertools
+import json
+import time
+
+import grpc
+import numpy as np
+import pytest
+from PIL import Image
+
+import splitwire
+from splitwire_common.bundle import Bundle
+from splitwire_common.routes import option_named, route_options
+from splitwire_common.wire import inference_pb2 as pb
+from splitwire_common.wire import inference_pb2_grpc as rpc
+from splitwire_edge import connection
+from splitwire_edge.routing import local
+from tests.assets import asset
+from tests.fitted_support import fitted_square_finder
+from tests.graphs import SIDE, cell_box, scene
+from tests.servers import Relay, free_address, server
+from tests.slow_device import SlowRuntime
+
+
+@pytest.fixture
+def slow_device(monkeypatch):
+    monkeypatch.setattr(local, "OnnxRuntime", SlowRuntime)
+
+
+@pytest.mark.parametrize(
+    ("asked", "route", "level"),
+    [
+        ("split", "fitted", 3),
+        ("fitted:5", "fitted", 5),
+        ("int8", "int8", None),
+        ("image", "image:jpeg-95-444", None),
+        ("image:png", "image:png", None),
+        ("image:webp-90", "image:webp-90", None),
+        ("image:avif-80-444-50pc", "image:avif-80-444-50pc", None),
+        ("local", "local", None),
+    ],
+)
+def test_each_route_finds_the_boxes_and_gives_its_name(fitted_server, asked, route, level):
+    with splitwire.Client(fitted_server, route=asked) as client:
+        for cell, found in enumerate(client.stream(scene(red=cell) for cell in range(4))):
+            assert (found.route, found.level, found.boxes.tolist()) == (route, level, [cell_box(cell)])
+            assert (found.wire_bytes == 0) == (route == "local")
+        assert not client.detect(scene(red=1) // 2, min_score=0.99)
+
+
+def test_the_exact_routes_give_the_same_outputs_on_a_real_model(tmp_path):
+    model = asset("models/onnx/yolox-nano/yolox_nano.onnx")
+    photo = min(asset("data/coco_train2017/images").iterdir())
+    with server(splitwire.split(model, tmp_path / "yolox.splitwire", preset="yolox")) as address:
+        outputs = []
+        for route in ("lossless", "image:png", "local"):
+            with splitwire.Client(address, route=route) as client:
+                outputs.append(*client.infer(photo).values())
+    for other in outputs[1:]:
+        np.testing.assert_allclose(other, outputs[0], atol=1e-4)
+
+
+def test_every_listed_route_can_be_asked_for_by_its_name(tmp_path):
+    with Bundle(fitted_square_finder(tmp_path)) as bundle:
+        options = route_options(bundle.manifest)
+        assert {option.kind for option in options} == {"split", "image", "local"}
+        assert [option_named(bundle.manifest, option.name) for option in options] == options
+
+
+def test_the_local_route_with_a_bundle_needs_no_server(squares):
+    with splitwire.Client(free_address(), bundle=squares, route="local") as client:
+        assert client.detect(scene(red=2)).boxes.tolist() == [cell_box(2)]
+    with pytest.raises(splitwire.UsageError, match="closed"):
+        client.detect(scene(red=2))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"route": "locla"}, "no route 'locla' .did you mean 'local'"),
+        ({"route": "fitted:6"}, "levels 1 to 5"),
+        ({"route": "image:jpeg-101"}, "a quality up to 100"),
+        ({"route": "image:webp-80-444"}, "no route"),
+        ({"route": "image", "level": 2}, "has no levels"),
+        ({"route": "auto", "level": 2}, "chooses its own levels"),
+        ({"route": "auto", "codec": "int8"}, "leave it out"),
+        ({"route": "auto", "min_agreement": 0.85}, "in points"),
+        ({"route": "auto", "min_agreement": float("nan")}, "in points"),
+        ({"route": "auto", "monthly_budget_mb": 0}, "above 0 MB"),
+        ({"monthly_budget_mb": 100}, "go with the route auto"),
+    ],
+)
+def test_a_wish_that_cannot_work_is_refused(fitted_server, arguments, message):
+    with pytest.raises(splitwire.UsageError, match=message), splitwire.Client(fitted_server, **arguments):
+        pass
+
+
+def png(side):
+    Image.new("RGB", (side, side)).save(file := io.BytesIO(), "png")
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("picture", "message"),
+    [
+        (pb.Picture(data=b"junk", width=SIDE, height=SIDE), "not an image"),
+        (pb.Picture(data=png(8)), "0x0 does not fit"),
+        (pb.Picture(data=png(8), width=2**32 - 1, height=1), "does not fit"),
+        (pb.Picture(data=png(SIDE + 1), width=SIDE, height=SIDE), "the limit is"),
+    ],
+    ids=["junk", "no size", "huge size", "larger than the input"],
+)
+def test_a_bad_picture_fails_its_frame_alone(squares, squares_server, picture, message):
+    good = pb.Picture(data=png(SIDE), width=SIDE, height=SIDE)
+    with Bundle(squares) as bundle, grpc.insecure_channel(squares_server) as channel:
+        frames = [pb.Frame(id=0, picture=picture), pb.Frame(id=1, picture=good), pb.Frame(id=2, probe=b"")]
+        requests = [pb.InferRequest(hello=pb.Hello(digest=bundle.digest))]
+        requests += [pb.InferRequest(frame=frame) for frame in frames]
+        _, *responses = rpc.SplitInferenceStub(channel).Infer(iter(requests), timeout=20)
+    bad, *others = sorted((response.result for response in responses), key=lambda result: result.frame_id)
+    assert bad.error.code == pb.FrameError.CODE_INVALID_FRAME
+    assert message in bad.error.message
+    assert [result.WhichOneof("outcome") for result in others] == ["detections", "probed"]
+
+
+class Camera:
+    """Checks that each frame gets its own boxes, once and in order."""
+
+    def __init__(self, client):
+        self._results = enumerate(client.stream(scene(red=n % 16) for n in itertools.count()))
+        self.seen = []
+
+    def until(self, is_wanted, in_a_row=5):
+        deadline, start = time.monotonic() + 60, len(self.seen)
+        for number, found in self._results:
+            assert found.boxes.tolist() == [cell_box(number % 16)]
+            self.seen.append(found)
+            if len(self.seen) - start >= in_a_row and all(map(is_wanted, self.seen[-in_a_row:])):
+                return
+            assert time.monotonic() < deadline, [found.route for found in self.seen[-20:]]
+
+
+def is_local(found):
+    return found.route == "local"
+
+
+def is_remote(found):
+    return found.route != "local"
+
+
+@pytest.mark.usefixtures("slow_device")
+def test_auto_loses_no_frame_to_a_silent_outage_and_returns_on_a_new_connection(fitted_server):
+    # A time-out that the test never reaches, so only a new connection can end the outage.
+    with (
+        Relay(fitted_server) as relay,
+        splitwire.Client(relay.address, route="auto", timeout_s=300) as client,
+    ):
+        camera = Camera(client)
+        camera.until(is_remote)
+        relay.flowing.clear()
+        camera.until(is_local, 10)
+        relay.strand()
+        relay.flowing.set()
+        camera.until(is_remote)
+
+
+@pytest.mark.usefixtures("slow_device")
+def test_auto_leaves_a_link_that_has_become_slow_and_probes_its_way_back(fitted_server):
+    with Relay(fitted_server, 1e8) as relay, splitwire.Client(relay.address, route="auto") as client:
+        camera = Camera(client)
+        camera.until(is_remote)
+        relay.bits_up_per_s = 500
+        camera.until(is_local)
+        relay.bits_up_per_s = 1e8
+        camera.until(is_remote)
+
+
+@pytest.mark.usefixtures("slow_device")
+def test_auto_works_through_a_restart_of_the_server(squares, caplog):
+    client = splitwire.Client(address := free_address(), route="auto")
+    with server(squares, listen=address):
+        (camera := Camera(client)).until(is_remote)
+    with client:
+        camera.until(is_local)
+        with server(squares, listen=address):
+            camera.until(is_remote)
+    assert {found.route for found in camera.seen} == {"local", "image:png"}
+    assert "not calibrated" in caplog.text
+
+
+@pytest.mark.usefixtures("slow_device")
+@pytest.mark.parametrize(("floor", "levels"), [(None, {4, 5}), (90, {5}), (100, set())])
+def test_auto_stays_above_its_floor(fitted_server, floor, levels):
+    # So slow that each byte counts.
+    with (
+        Relay(fitted_server, 200_000) as relay,
+        splitwire.Client(relay.address, route="auto", min_agreement=floor) as client,
+    ):
+        (camera := Camera(client)).until(is_remote, 10)
+    used = {found.level for found in camera.seen if found.route == "fitted"}
+    assert used <= levels
+    assert bool(used) == bool(levels)
+
+
+@pytest.mark.usefixtures("slow_device")
+def test_auto_keeps_to_its_budget_across_clients(fitted_server, cache_dir, monkeypatch):
+    # On the first day of a month, a thirty-first of it is due.
+    monkeypatch.setattr(connection, "Budget", functools.partial(connection.Budget, clock=lambda: 0))
+    with splitwire.Client(fitted_server, route="auto", monthly_budget_mb=0.3) as client:
+        (camera := Camera(client)).until(is_remote, 1)
+        camera.until(is_local, 8)
+    spent_bytes = json.loads((cache_dir / "budget.json").read_text())["bytes"]
+    assert sum(found.wire_bytes for found in camera.seen) < spent_bytes <= 300_000 / 31
+    with splitwire.Client(fitted_server, route="auto", monthly_budget_mb=31 * spent_bytes / 1e6) as client:
+        assert {found.route for found in client.stream([scene(red=1)] * 6)} == {"local"}
+    assert json.loads((cache_dir / "budget.json").read_text())["bytes"] == spent_bytes
+
+
+def test_the_async_client_and_detect_take_a_route(fitted_server, cli, tmp_path):
+    async def detect():
+        async with splitwire.AsyncClient(fitted_server, route="auto") as client:
+            return await client.detect(scene(red=3))
+
+    assert asyncio.run(detect()).boxes.tolist() == [cell_box(3)]
+    Image.fromarray(scene(red=3)).save(photo := tmp_path / "photo.png")
+    status, lines, _ = cli("detect", photo, "--server", fitted_server, "--route", "image:jpeg-90")
+    assert status == 0
+    assert lines[0].endswith("bytes sent as image:jpeg-90")
+    assert cli("detect", photo, "--server", fitted_server, "--min-agreement", "90")[0] == 2
