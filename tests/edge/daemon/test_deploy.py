@@ -73,10 +73,15 @@ def test_the_example_shows_every_key_in_a_form_that_works_and_with_its_default(t
     monkeypatch.delenv("CREDENTIALS_DIRECTORY", raising=False)
     for name in re.findall(r'env = "(\w+)"', EXAMPLE.read_text()):
         monkeypatch.setenv(name, "secret")
-    (tmp_path / "edge.toml").write_text(re.sub(r"^#(?=\S)", "", EXAMPLE.read_text(), flags=re.MULTILINE))
+    tables = []
+    # Each of these groups of keys rules out the other.
+    for left_out in ("codec|level", "route|min_agreement|monthly_budget_mb"):
+        text = re.sub(rf"^#(?=\S)(?!({left_out}) )", "", EXAMPLE.read_text(), flags=re.MULTILINE)
+        (tmp_path / "edge.toml").write_text(text)
+        tables += tables_in(load_config(tmp_path / "edge.toml"))
 
     shown = {}
-    for table in tables_in(load_config(tmp_path / "edge.toml")):
+    for table in tables:
         kind = type(table)
         for base in kind.__mro__[: kind.__mro__.index(Table)]:
             shown.setdefault(base, set()).update(table.model_fields_set)
