@@ -1,0 +1,165 @@
+"""Find the best route for a link: a split, an image upload, or all on the device."""
+
+import argparse
+import json
+import textwrap
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from splitwire._cli.console import print_table, printable, progress_bar
+from splitwire._cli.profile import add_measuring_arguments, check_output, measuring_from
+from splitwire_common.errors import UsageError
+
+if TYPE_CHECKING:
+    from splitwire_splitter.planning.choice import Wishes
+    from splitwire_splitter.planning.plan import Plan
+
+_KINDS = ("split", "image", "local")
+_TEXT_WIDTH = 100
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("bundle", type=Path, metavar="BUNDLE")
+    add(
+        "--bandwidth",
+        type=_unit("bits_per_s"),
+        required=True,
+        metavar="RATE",
+        help="of the way up, such as 1Mbit or 500k",
+    )
+    add("--rtt", type=_unit("duration_s"), default="50ms", metavar="TIME", help="round trip (default: 50ms)")
+    edge = parser.add_mutually_exclusive_group().add_argument
+    edge("--edge-profile", type=Path, metavar="FILE", help="from `splitwire profile` on the device")
+    edge(
+        "--edge-slowdown",
+        type=_unit("positive", "10", ("x", "\N{MULTIPLICATION SIGN}")),
+        metavar="N",
+        help="the device is N times slower than this machine",
+    )
+    add("--cloud-profile", type=Path, metavar="FILE", help="from `splitwire profile` on the server")
+    add(
+        "--objective",
+        choices=("latency", "throughput", "bytes"),
+        default="latency",
+        help="(default: latency)",
+    )
+    add(
+        "--fps",
+        type=_unit("positive", "5", ("fps", "hz")),
+        metavar="N",
+        help="the frames a second that a camera sends, for the monthly volume (default: 5)",
+    )
+    add("--json", action="store_true", help="print one JSON object")
+    add("--report", type=Path, metavar="FILE.html", help="write a page with charts")
+    add = parser.add_argument_group("limits").add_argument
+    add("--min-agreement", type=_unit("agreement"), metavar="A", help="with the unsplit model (default: 85)")
+    add("--without", type=_kinds, action="extend", metavar="KINDS", help="some of split,image,local")
+    add("--max-latency", type=_unit("duration_s"), metavar="TIME", help="such as 200ms")
+    add("--min-fps", type=_unit("positive", "10", ("fps", "hz")), metavar="N", help="that a stream sustains")
+    add("--max-gb-per-month", type=_unit("positive", "50", ("gb",)), metavar="GB", help="at --fps")
+    add_measuring_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from splitwire_common.bundle import Bundle
+    from splitwire_common.costs import LinkSpeed
+    from splitwire_splitter.planning.plan import make_plan
+    from splitwire_splitter.planning.profile_file import read_profile
+
+    wishes, measuring = _wishes(args), measuring_from(args)
+    _check_runtime_flags(args)
+    with Bundle(args.bundle) as bundle:
+        paths = (args.edge_profile, args.cloud_profile)
+        edge, cloud = (read_profile(path, bundle) if path else None for path in paths)
+        if args.report:
+            check_output(args.report, args.bundle, args.frames, *paths)
+        with progress_bar() as progress:
+            plan = make_plan(
+                bundle,
+                LinkSpeed(args.bandwidth, args.rtt),
+                wishes,
+                edge=edge,
+                cloud=cloud,
+                edge_slowdown=args.edge_slowdown or 1.0,
+                progress=progress,
+                **measuring,
+            )
+        # The plan reaches the file even if stdout is closed, and the reverse.
+        try:
+            if args.report:
+                from splitwire_splitter.planning.report import write_report
+
+                write_report(args.report, plan, bundle)
+        finally:
+            if args.json:
+                print(json.dumps(plan.to_json()))
+            else:
+                _print(plan)
+    return 0
+
+
+def _unit(parser: str, *arguments: Any) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        from splitwire_splitter.planning import units
+
+        try:
+            return float(getattr(units, parser)(text, *arguments))
+        except UsageError as error:
+            raise argparse.ArgumentTypeError(str(error)) from error
+
+    return parse
+
+
+def _kinds(text: str) -> list[str]:
+    kinds = [kind.strip().lower() for kind in text.split(",")]
+    if not set(kinds) <= set(_KINDS):
+        raise argparse.ArgumentTypeError(f"expected some of {','.join(_KINDS)}, not {text!r}")
+    return kinds
+
+
+def _wishes(args: argparse.Namespace) -> "Wishes":
+    from splitwire_splitter.planning.choice import Wishes
+
+    if args.max_gb_per_month and not args.fps:
+        raise UsageError("--max-gb-per-month needs --fps, the frames a second that the camera sends")
+    if set(args.without or ()) == set(_KINDS):
+        raise UsageError("--without rules out every kind of route; leave one in")
+    given = {name: getattr(args, name) for name in ("min_agreement", "min_fps", "max_gb_per_month", "fps")}
+    return Wishes(
+        objective=args.objective,
+        without=tuple(args.without or ()),
+        max_latency_s=args.max_latency,
+        **{name: value for name, value in given.items() if value is not None},
+    )
+
+
+def _check_runtime_flags(args: argparse.Namespace) -> None:
+    """They cannot change a profile's times. With --frames they still choose what measures the agreement."""
+    settled = {
+        "--edge-runtime": args.edge_runtime and args.edge_profile,
+        "--precision": args.precision and args.edge_profile,
+        "--runtime": args.runtime and args.cloud_profile,
+        "--device": args.device and args.cloud_profile,
+        "--threads": args.threads and args.edge_profile and args.cloud_profile,
+    }
+    for flag, profile in settled.items():
+        if profile and args.frames is None:
+            raise UsageError(f"{flag} cannot change the times in {profile}; give it to `splitwire profile`")
+
+
+def _print(plan: "Plan") -> None:
+    from splitwire_splitter.planning.wording import ROUTE_COLUMNS, conditions, route_row
+
+    print(_wrapped(plan.verdict), end="\n\n")
+    print_table(conditions(plan), "<<")
+    print()
+    print_table([ROUTE_COLUMNS, *(route_row(plan, route) for route in plan.routes)], "<>>>>><")
+    for note in plan.notes:
+        print(f"\n{_wrapped(note)}")
+
+
+def _wrapped(text: str) -> str:
+    # Flags, routes' names and the verdict's "do not split" stay whole, so that they can be searched for.
+    return textwrap.fill(printable(text), _TEXT_WIDTH, break_long_words=False, break_on_hyphens=False)
