@@ -8,6 +8,7 @@ from pathlib import Path
 
 from splitwire._cli.console import progress_bar, start_logging
 from splitwire_splitter.calibration.calibrate import calibrate_on
+from splitwire_splitter.calibration.result import WantedCuts
 from splitwire_splitter.calibration.shipped import DETR_CALIBRATION, save_calibration
 from splitwire_splitter.importers.detr import BACKBONE_END
 from splitwire_splitter.importers.hub import DETR_REPOSITORY
@@ -20,8 +21,9 @@ def main() -> None:
     photos = parser.parse_args().photos
     start_logging()
     prepared = prepare(ModelSource(DETR_REPOSITORY))
+    wanted = WantedCuts([prepared.cuts.at([BACKBONE_END])])
     with progress_bar() as progress:
-        calibration = calibrate_on(photos, prepared, [prepared.cuts.at([BACKBONE_END])], progress)
+        (calibration,) = calibrate_on(photos, prepared, wanted, progress)
     save_calibration(calibration, prepared, DETR_CALIBRATION)
     print(f"wrote {DETR_CALIBRATION.stat().st_size:,} bytes to {DETR_CALIBRATION}")
 

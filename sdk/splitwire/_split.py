@@ -24,12 +24,16 @@ def split(
     cut: str | Sequence[str] = (),
     max_edge_share: float | None = None,
     calibrate: StrPath | None = None,
+    cuts: int = 1,
+    extra_cuts: str | Sequence[str | Sequence[str]] = (),
     progress: Callable[[str, int, int], None] | None = None,
 ) -> Path:
     """Cuts a model in two, checks the halves against the whole, and writes the bundle. Returns its path.
 
     The arguments are those of `splitwire split`; `input_size` is one side, or width and height.
     `calibrate` is a folder of unlabelled images, or a video, to fit the codec `fitted` on.
+    With it, the bundle can hold further cuts: `extra_cuts` names them, each as `cut` does, and more are
+    chosen until there are `cuts` in all.
     `progress` is called with the task, its finished steps and its total, perhaps on another thread.
     Needs the `splitter` extra.
 
@@ -39,7 +43,7 @@ def split(
     from splitwire_splitter.split import split_model
 
     source = ModelSource(os.fspath(model), _path(weights), preset, _path(spec), _path(labels), input_size)
-    names = [cut] if isinstance(cut, str) else cut
+    extra_names = [_listed(each) for each in ([extra_cuts] if isinstance(extra_cuts, str) else extra_cuts)]
     calibrator = None
     if calibrate is not None:
         from splitwire_splitter.calibration.calibrate import calibrate_on
@@ -47,10 +51,23 @@ def split(
         calibrator = functools.partial(calibrate_on, Path(calibrate))
     # Splitting runs the model and may compile the codec, and the caller's stack may be small.
     call_on_large_stack(
-        lambda: split_model(source, Path(output), names, max_edge_share, progress or no_progress, calibrator),
+        lambda: split_model(
+            source,
+            Path(output),
+            _listed(cut),
+            max_edge_share,
+            progress or no_progress,
+            calibrator,
+            cut_count=cuts,
+            extra_cut_names=extra_names,
+        ),
         "splitwire-split",
     )
     return Path(output)
+
+
+def _listed(names: str | Sequence[str]) -> Sequence[str]:
+    return [names] if isinstance(names, str) else names
 
 
 def _path(path: StrPath | None) -> Path | None:

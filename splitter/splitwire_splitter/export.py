@@ -39,6 +39,11 @@ def export_halves(bundle: Bundle, graph_format: str, folder: Path) -> list[Path]
                 f"the {name} net has no {graph_format} form: {net.unsupported.get(graph_format)}"
             )
     bundle.verify()
+    if len(manifest.cuts) > 1:
+        logger.info(
+            "of the bundle's %d cuts only the first is exported; for another, split again with --cut",
+            len(manifest.cuts),
+        )
     if graph_format == MXNET:
         _check_mxnet_top(bundle, route.top)
 

@@ -10,12 +10,13 @@ from splitwire_common.bundle import is_bundle, write_bundle
 from splitwire_common.errors import InputSizeNeededError, ModelError, SpecError, UsageError
 from splitwire_common.files import MemoryStore
 from splitwire_common.manifest import Manifest, Route, StoredCut
+from splitwire_common.net import Net
 from splitwire_common.progress import Progress, no_progress
 from splitwire_splitter.calibration.check import check_fitted_route
 from splitwire_splitter.calibration.graphs import fitted_route
-from splitwire_splitter.calibration.result import Calibration, Calibrator
+from splitwire_splitter.calibration.result import Calibration, Calibrator, WantedCuts
 from splitwire_splitter.graph.batching import free_batch_axis
-from splitwire_splitter.graph.cuts import Cut, allowed_cuts, best_cut
+from splitwire_splitter.graph.cuts import Cut, CutFinder, allowed_cuts, best_cut
 from splitwire_splitter.graph.features import feature_maps
 from splitwire_splitter.graph.halves import bottom_half, top_half
 from splitwire_splitter.graph.quantise import quantise_outputs
@@ -38,26 +39,34 @@ def split_model(
     max_edge_share: float | None,
     progress: Progress = no_progress,
     calibrate: Calibrator | None = None,
+    *,
+    cut_count: int = 1,
+    extra_cut_names: Sequence[Sequence[str]] = (),
 ) -> None:
-    """Cuts at `cut_names`, or chooses the cut if there are none. Writes only if all checks pass."""
+    """Cuts at `cut_names`, or chooses the cut if there are none. Writes only if all checks pass.
+
+    The extra cuts follow that one, and then chosen ones until there are `cut_count`.
+    """
+    _check_further_cuts(cut_count, extra_cut_names, calibrate)
     if max_edge_share is not None and not 0 < max_edge_share <= 1:
         raise UsageError(f"the edge's share must be above 0 and up to 1, not {max_edge_share}")
     _check_output(output)
     progress("Reading the model", 0, _STEPS)
     prepared = _prepare_with_spec(source)
     progress("Cutting", 1, _STEPS)
-    finder = prepared.cuts
-    cuts = [finder.at(cut_names)] if cut_names else allowed_cuts(finder.legal_cuts(), max_edge_share)
-    calibration = calibrate(prepared, cuts, progress) if calibrate else None
-    cut = calibration.cut if calibration else best_cut(cuts)
-    if cut.obstacle:
-        advice = (
-            "`splitwire inspect` shows which cuts TensorRT builds"
-            if cut_names
-            else "No suitable cut within --max-edge-share does better"
-        )
-        logger.warning("%s. ONNX Runtime can run this top net. %s.", cut.obstacle, advice)
-    manifest, store = build_bundle(prepared, cut, Path(source.model).name, progress, calibration)
+    wanted = _wanted_cuts(prepared.cuts, cut_names, extra_cut_names, cut_count, max_edge_share)
+    calibrations = calibrate(prepared, wanted, progress) if calibrate else []
+    cuts = [calibration.cut for calibration in calibrations] or [best_cut(wanted.first)]
+    for cut in cuts:
+        if cut.obstacle:
+            advice = (
+                "`splitwire inspect` shows which cuts TensorRT builds"
+                if cut in wanted.named or (cut_names and cut is cuts[0])
+                else "No suitable cut within --max-edge-share does better"
+            )
+            which = f"the top net at {cut.name}" if len(cuts) > 1 else "this top net"
+            logger.warning("%s. ONNX Runtime can run %s. %s.", cut.obstacle, which, advice)
+    manifest, store = build_bundle(prepared, cuts[0], Path(source.model).name, progress, calibrations)
     progress("Writing the bundle", 4, _STEPS)
     write_bundle(output, manifest, store)
     progress("Writing the bundle", _STEPS, _STEPS)
@@ -68,46 +77,89 @@ def build_bundle(
     cut: Cut,
     source_name: str,
     progress: Progress = no_progress,
-    calibration: Calibration | None = None,
+    calibrations: Sequence[Calibration] = (),
 ) -> tuple[Manifest, MemoryStore]:
-    store = MemoryStore()
-    plain_top, quantising_top = top_half(prepared.model, cut), top_half(prepared.model, cut)
+    """The first of the calibrations is at `cut`, and each further one adds its own."""
+    store, model = MemoryStore(), prepared.model
+    cuts = [cut, *(calibration.cut for calibration in calibrations[1:])]
+    plain_top, quantising_top = top_half(model, cut), top_half(model, cut)
     quantised = quantise_outputs(quantising_top, feature_maps(quantising_top.graph))
-    bottom_model = bottom_half(prepared.model, cut)
-    for half in (plain_top, quantising_top, bottom_model):
+    for half in (plain_top, quantising_top):
         free_batch_axis(half)
     lossless = Route(name="lossless", cut=0, codec="lossless", top=in_both_formats(plain_top, store))
     int8 = Route(name="int8", cut=0, codec="int8", top=onnx_net(quantising_top, store), quantised=quantised)
-    fitted = [fitted_route(top_half(prepared.model, cut), calibration, store)] if calibration else []
+    fitted = [fitted_route(top_half(model, c.cut), c, index, store) for index, c in enumerate(calibrations)]
     routes = (*fitted, int8, lossless)
-    bottom = in_both_formats(bottom_model, store)
     whole = store_whole(prepared, store)
 
     progress("Running the whole model", 2, _STEPS)
     expected = run_whole(whole, prepared.spec.input, store)
     spec = prepared.settled_spec(expected)
     progress("Checking the halves against it", 3, _STEPS)
-    crossing = run_top(lossless.top, spec.input, store)
-    bottom = checked_bottom(bottom, crossing, expected, whole, store)
+    # The plain top nets of the further cuts serve only this check, and stay out of the bundle.
+    tops = [lossless.top, *(onnx_net(top_half(model, each), store) for each in cuts[1:])]
+    crossings = [run_top(top, spec.input, store) for top in tops]
+    bottoms = [
+        checked_bottom(_bottom_net(prepared, each, store), crossing, expected, whole, store)
+        for each, crossing in zip(cuts, crossings, strict=True)
+    ]
 
-    nets = [*(net for route in routes for net in route.nets), bottom]
+    nets = [*(net for route in routes for net in route.nets), *bottoms]
     graphs = [*(graph for net in nets for graph in net.graphs.values()), *whole.graphs]
     files = [*(f for graph in graphs for f in sorted(graph.files)), *(r.fit.tables for r in routes if r.fit)]
     manifest = Manifest(
         source=source_name.encode(errors="replace").decode(),
         spec=spec,
         total_macs=prepared.cuts.total_macs,
-        cuts=(StoredCut(edge_macs=cut.edge_macs, bottom=bottom),),
+        cuts=tuple(StoredCut(edge_macs=c.edge_macs, bottom=b) for c, b in zip(cuts, bottoms, strict=True)),
         routes=routes,
         whole=whole,
         file_sizes={sha256: len(store.read(sha256)) for sha256 in files},
     )
     for route in routes:
-        if route.fit and calibration:
-            check_fitted_route(manifest, route, calibration, crossing, store)
+        if route.fit:
+            check_fitted_route(manifest, route, calibrations[route.cut], crossings[route.cut], store)
         else:
-            check_route(manifest, route, crossing, store)
+            check_route(manifest, route, crossings[route.cut], store)
     return manifest, store
+
+
+def _bottom_net(prepared: PreparedModel, cut: Cut, store: MemoryStore) -> Net:
+    bottom = bottom_half(prepared.model, cut)
+    free_batch_axis(bottom)
+    return in_both_formats(bottom, store)
+
+
+def _check_further_cuts(
+    count: int, extra_names: Sequence[Sequence[str]], calibrate: Calibrator | None
+) -> None:
+    if isinstance(count, bool) or not isinstance(count, int) or count < 1:
+        raise UsageError(f"the number of cuts must be a whole number from 1 on, not {count!r}")
+    if not all(extra_names):
+        raise UsageError("an extra cut names no tensor")
+    if calibrate is None and (extra_names or count > 1):
+        raise UsageError(
+            f"{'--extra-cut' if extra_names else '--cuts'} needs --calibrate: "
+            "a further cut is served only by a codec that is fitted there"
+        )
+
+
+def _wanted_cuts(
+    finder: CutFinder,
+    names: Sequence[str],
+    extra_names: Sequence[Sequence[str]],
+    count: int,
+    max_edge_share: float | None,
+) -> WantedCuts:
+    first = [finder.at(names)] if names else []
+    named = [finder.at(each) for each in extra_names]
+    for index, cut in enumerate(named):
+        if cut in (*first, *named[:index]):
+            raise UsageError(f"the cut at {cut.name} is named twice; each --extra-cut must be another cut")
+    # An extra cut may turn out to be the first one, if that is chosen.
+    is_all_named = bool(first) and count <= 1 + len(named)
+    allowed = [] if is_all_named else allowed_cuts(finder.legal_cuts(), max_edge_share)
+    return WantedCuts(first or allowed, named, count, allowed)
 
 
 def _prepare_with_spec(source: ModelSource) -> PreparedModel:

@@ -139,5 +139,6 @@ def _open_bottoms(
                 runtime = stack.enter_context(contextlib.closing(kind(cut.bottom, bundle, RuntimeOptions())))
                 bottoms[index, name] = runtime.run
             except RuntimeUnavailableError as error:
-                skipped[f"bottom net in {name}"] = str(error)
+                net = "bottom net" if len(bundle.manifest.cuts) == 1 else f"bottom net of cut {index}"
+                skipped[f"{net} in {name}"] = str(error)
     return bottoms

@@ -10,6 +10,7 @@ from splitwire._cli.console import print_table
 from splitwire_common.errors import CutError
 
 if TYPE_CHECKING:
+    from splitwire_common.fit import Fit
     from splitwire_common.tensors import TensorSpec
 
 _MAX_TENSORS_IN_ROW = 4
@@ -62,14 +63,20 @@ def describe_bundle(path: Path) -> dict[str, Any]:
         "routes": [
             route.model_dump(include={"name", "kind", "cut", "codec"})
             | {"download_bytes": sum(manifest.file_sizes[f] for f in route.edge_files)}
-            | (
-                route.fit.model_dump(mode="json", exclude={"tensors", "synthesis", "tables"})
-                if route.fit
-                else {}
-            )
+            | (_describe_fit(route.fit) if route.fit else {})
             for route in manifest.routes
         ],
     }
+
+
+def _describe_fit(fit: "Fit") -> dict[str, Any]:
+    from splitwire_common.pictures import ImageSetting
+    from splitwire_common.routes import picture_name
+
+    described = fit.model_dump(mode="json", exclude={"tensors", "synthesis", "tables"})
+    for entry, upload in zip(described["uploads"], fit.uploads, strict=True):
+        entry["name"] = picture_name(ImageSetting(upload.codec, upload.quality, chroma=upload.chroma))
+    return described
 
 
 def print_bundle(report: dict[str, Any]) -> None:
@@ -85,45 +92,45 @@ def print_bundle(report: dict[str, Any]) -> None:
         ("input", "{}x{} {color}, {resize}".format(*spec["input"]["size"], **spec["input"])),
         ("head", head),
     ]
-    for cut in report["cuts"]:
-        runtimes = ", ".join(cut["graphs"]).replace("onnx", "onnxruntime")
-        rows += [
-            ("crossing", f"{_list_tensors(cut['tensors'])}: {cut['bytes']:,} bytes before the codec"),
-            ("edge's share", f"{cut['edge_share']:.1%} of {report['total_macs']:,} multiply-adds"),
-            (
-                "bottom net",
-                f"runs in {runtimes}; {'batchable' if cut['batchable'] else 'one frame at a time'}",
-            ),
-            *((f"not in {name}", reason) for name, reason in cut["unsupported"].items()),
-        ]
-    rows += [
-        ("route", f"{r['name']}: the edge downloads {r['download_bytes']:,} bytes") for r in report["routes"]
-    ]
-    fitted = [route for route in report["routes"] if route["codec"] == "fitted"]
-    for route in fitted:
-        shares = (route[side] / (report["total_macs"] or 1) for side in ("edge_macs", "cloud_macs"))
-        rows.append(
-            (
-                "fitted codec",
-                "adds {:.1%} of those multiply-adds on the edge, {:.1%} in the cloud".format(*shares),
-            )
-        )
+    has_several = len(report["cuts"]) > 1
+    for index in range(len(report["cuts"])):
+        rows += [("", ""), (f"cut {index}", "")] if has_several else []
+        rows += _cut_rows(report, index)
     print_table(rows, "<<")
-    for route in fitted:
-        _print_levels(route)
+    if fitted := [route for route in report["routes"] if route["codec"] == "fitted"]:
+        _print_levels(fitted)
 
 
-def _print_levels(route: dict[str, Any]) -> None:
-    print(f"\nFitted on {route['fitted_frames']} frames, and measured on {route['held_out_frames']} others:")
+def _cut_rows(report: dict[str, Any], index: int) -> list[tuple[str, str]]:
+    cut, routes = report["cuts"][index], [route for route in report["routes"] if route["cut"] == index]
+    runtimes = ", ".join(cut["graphs"]).replace("onnx", "onnxruntime")
+    rows = [
+        ("crossing", f"{_list_tensors(cut['tensors'])}: {cut['bytes']:,} bytes before the codec"),
+        ("edge's share", f"{cut['edge_share']:.1%} of {report['total_macs']:,} multiply-adds"),
+        ("bottom net", f"runs in {runtimes}; {'batchable' if cut['batchable'] else 'one frame at a time'}"),
+        *((f"not in {name}", reason) for name, reason in cut["unsupported"].items()),
+        *(("route", f"{r['name']}: the edge downloads {r['download_bytes']:,} bytes") for r in routes),
+    ]
+    for route in routes:
+        if route["codec"] == "fitted":
+            edge, cloud = (route[side] / (report["total_macs"] or 1) for side in ("edge_macs", "cloud_macs"))
+            added = f"adds {edge:.1%} of those multiply-adds on the edge, {cloud:.1%} in the cloud"
+            rows.append(("fitted codec", added))
+    return rows
+
+
+def _print_levels(fitted: list[dict[str, Any]]) -> None:
+    # A cut with very large tensors is measured on fewer frames.
+    held_out = " or ".join(dict.fromkeys(str(route["held_out_frames"]) for route in fitted))
+    print(f"\nFitted on {fitted[0]['fitted_frames']} frames, and measured on {held_out} others:")
     ways = [
-        (f"level {number}{' (default)' if number == route['default_level'] else ''}", level)
+        (f"{route['name']} level {number}{' (default)' if number == route['default_level'] else ''}", level)
+        for route in fitted
         for number, level in enumerate(route["levels"], 1)
     ]
-    ways += [
-        (f"{upload['codec']} upload, quality {upload['quality']}", upload) for upload in route["uploads"]
-    ]
+    ways += [(upload["name"], upload) for upload in fitted[0]["uploads"]]
     rows = [(name, f"{way['wire_bytes']:,.0f}", f"{way['agreement']:.1f}") for name, way in ways]
-    print_table([("", "bytes a frame", "agreement"), *rows], "<>>", indent="  ")
+    print_table([("route", "bytes a frame", "agreement"), *rows], "<>>", indent="  ")
 
 
 def _describe_model(args: argparse.Namespace) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from splitwire._cli.arguments import add_model_arguments
+from splitwire._cli.arguments import add_model_arguments, positive_integer
 from splitwire._cli.console import progress_bar
 from splitwire._cli.inspect import describe_bundle, print_bundle
 from splitwire._split import split
@@ -31,6 +31,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="fit the codec `fitted` on these unlabelled frames, at least 100 of them; takes minutes",
     )
     parser.add_argument(
+        "--cuts",
+        type=positive_integer,
+        default=1,
+        metavar="N",
+        help="with --calibrate: add cuts that are lighter for the edge, or deeper, up to N (default: 1)",
+    )
+    parser.add_argument(
+        "--extra-cut",
+        action="append",
+        default=[],
+        metavar="TENSOR[,TENSOR...]",
+        help="with --calibrate: a further cut, for the route fitted@TENSOR; repeat it for more",
+    )
+    parser.add_argument(
         "-o", "--output", type=Path, required=True, metavar="BUNDLE", help="its stem becomes the model's name"
     )
 
@@ -48,6 +62,8 @@ def run(args: argparse.Namespace) -> int:
             cut=args.cut,
             max_edge_share=args.max_edge_share,
             calibrate=args.calibrate,
+            cuts=args.cuts,
+            extra_cuts=args.extra_cut,
             progress=progress,
         )
     print_bundle(describe_bundle(path))

@@ -1,9 +1,9 @@
-"""Chooses a cut by trial fits, fits the codec there, and finds its levels."""
+"""Chooses the cuts, the first by trial fits, then fits a codec at each and finds its levels."""
 
 import functools
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import onnx_ir as ir
@@ -15,12 +15,14 @@ from splitwire_common.memory import release_freed_memory
 from splitwire_common.progress import Progress
 from splitwire_common.spec import ModelSpec
 from splitwire_splitter.calibration import ladder
+from splitwire_splitter.calibration.alternatives import next_cut
 from splitwire_splitter.calibration.candidates import candidate_cuts
 from splitwire_splitter.calibration.draft import FEWEST_VIEWS, SAMPLE_VIEWS, Draft, fit_draft
 from splitwire_splitter.calibration.halves import Halves, layouts_of
 from splitwire_splitter.calibration.held_out import HeldOut
+from splitwire_splitter.calibration.layout import Layout
 from splitwire_splitter.calibration.objects import require_objects
-from splitwire_splitter.calibration.result import Calibration
+from splitwire_splitter.calibration.result import Calibration, WantedCuts
 from splitwire_splitter.calibration.views import HELD_OUT_EVERY, CalibrationFrames, read_calibration_frames
 from splitwire_splitter.graph.cuts import Cut, prefer_buildable
 from splitwire_splitter.parity import run_whole
@@ -43,27 +45,55 @@ _FIRST_BYTES_A_PIXEL = 0.03
 
 
 def calibrate_on(
-    source: Path, prepared: PreparedModel, cuts: Sequence[Cut], progress: Progress
-) -> Calibration:
+    source: Path, prepared: PreparedModel, wanted: WantedCuts, progress: Progress
+) -> list[Calibration]:
     """With the folder or video bound, a Calibrator."""
     if prepared.spec.head is None:
         raise UsageError("a codec is fitted to a model's detections, and this spec has no head to give any")
     store, model = MemoryStore(), prepared.model
     spec = prepared.settled_spec(run_whole(store_whole(prepared, store), prepared.spec.input, store))
-    is_fittable = functools.cache(lambda cut: bool(layouts_of(model, cut, spec)))
-    candidates = prefer_buildable(cuts, lambda some: candidate_cuts(some, is_fittable))
+    layouts_at = functools.cache(lambda cut: layouts_of(model, cut, spec))
+    candidates = prefer_buildable(
+        wanted.first, lambda some: candidate_cuts(some, lambda cut: bool(layouts_at(cut)))
+    )
     if not candidates:
-        where = f"at {','.join(cuts[0].names)}" if len(cuts) == 1 else "at any cut within --max-edge-share"
-        raise CutError(
-            f"no feature map crosses {where}, and only those can be given a fitted codec. "
-            "Cut between the network's layers, or leave out --calibrate."
-        )
+        where = wanted.first[0].name if len(wanted.first) == 1 else "any cut within --max-edge-share"
+        raise _unfittable(where, "--calibrate")
+    if unfittable := next((cut for cut in wanted.named if not layouts_at(cut)), None):
+        raise _unfittable(unfittable.name, "this --extra-cut")
     frames = read_calibration_frames(source, spec.input, progress)
     with Halves(model, candidates[0], spec, progress) as halves:
         frames = require_objects(halves, frames)
-    return _calibrate(
-        model, _choose_by_trial(model, candidates, spec, frames, progress), spec, frames, progress
+    cuts = _all_cuts(_choose_by_trial(model, candidates, spec, frames, progress), wanted, layouts_at)
+    calibrations = []
+    for cut in cuts:
+        report = functools.partial(_within, progress, f"At {cut.name}") if len(cuts) > 1 else progress
+        calibrations.append(_calibrate(model, cut, spec, frames, report, is_first=cut is cuts[0]))
+        release_freed_memory()
+    return calibrations
+
+
+def _unfittable(where: str, option: str) -> CutError:
+    return CutError(
+        f"no feature map crosses at {where}, and only those can be given a fitted codec. "
+        f"Cut between the network's layers, or leave out {option}."
     )
+
+
+def _all_cuts(first: Cut, wanted: WantedCuts, layouts_at: Callable[[Cut], Sequence[Layout]]) -> list[Cut]:
+    if first in wanted.named:
+        logger.warning("the extra cut %s is the best one, so it is the first, with route fitted", first.name)
+    cuts = list(dict.fromkeys([first, *wanted.named]))
+    while len(cuts) < wanted.count and (cut := next_cut(cuts, wanted.allowed, layouts_at)):
+        cuts.append(cut)
+    if len(cuts) < wanted.count:
+        logger.warning(
+            "the bundle gets %d of the %d cuts asked for: no other within --max-edge-share is clearly "
+            "lighter for the edge, or clearly deeper. Raise that share, or name one with --extra-cut.",
+            len(cuts),
+            wanted.count,
+        )
+    return cuts
 
 
 def _choose_by_trial(
@@ -83,7 +113,7 @@ def _choose_by_trial(
         ranks.append((cost, -max(rung.agreement for rung in rungs)))
         logger.info(
             "a trial at %s (%.0f%% on the edge) %s agreement %.0f",
-            ",".join(cut.names),
+            cut.name,
             100 * cut.edge_share,
             f"needs {cost:,.0f} bytes for" if math.isfinite(cost) else "does not reach",
             _TRIAL_AGREEMENT,
@@ -94,13 +124,20 @@ def _choose_by_trial(
 
 
 def _calibrate(
-    model: ir.Model, cut: Cut, spec: ModelSpec, frames: CalibrationFrames, progress: Progress
+    model: ir.Model,
+    cut: Cut,
+    spec: ModelSpec,
+    frames: CalibrationFrames,
+    progress: Progress,
+    *,
+    is_first: bool,
 ) -> Calibration:
+    """What does not depend on the cut is measured and reported at the first one alone."""
     with Halves(model, cut, spec, progress) as halves:
         _report_unfitted(halves)
         measured = frames.held_out_views(_most_held_out(cut))
         held_out = HeldOut(halves, measured)
-        if held_out.object_count < _FEWEST_OBJECTS:
+        if is_first and held_out.object_count < _FEWEST_OBJECTS:
             logger.warning(
                 "the held-out frames show too few objects (%d) to measure the levels well; "
                 "calibrate on frames with at least %d in all",
@@ -119,8 +156,8 @@ def _calibrate(
         levels = [held_out.level(draft, coder, s, f"Measuring level {n}") for n, s in enumerate(steps, 1)]
         findings = Findings(
             levels=tuple(levels),
-            default_level=_default_level(levels),
-            uploads=held_out.uploads(),
+            default_level=_default_level(levels, cut),
+            uploads=held_out.uploads() if is_first else (),
             sensitivity=draft.sensitivity,
             fitted_frames=len(frames.fitting),
             held_out_frames=len(measured),
@@ -144,13 +181,14 @@ def _climb(draft: Draft, spec: ModelSpec, held_out: HeldOut, lowest: float, high
     )
 
 
-def _default_level(levels: Sequence[Level]) -> int:
+def _default_level(levels: Sequence[Level], cut: Cut) -> int:
     for number in range(_DEFAULT_LEVEL, len(levels) + 1):
         if levels[number - 1].agreement >= _PROMISED_AGREEMENT:
             return number
     logger.warning(
-        "even the finest level has an agreement of only %.0f on the held-out frames. "
+        "at %s, even the finest level has an agreement of only %.0f on the held-out frames. "
         "Calibrate on more frames, cut elsewhere, or use --codec int8.",
+        cut.name,
         levels[-1].agreement,
     )
     return len(levels)

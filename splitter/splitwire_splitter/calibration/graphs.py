@@ -21,7 +21,7 @@ from splitwire_splitter.graph.values import name_of, spec_of
 from splitwire_splitter.onnx_export import onnx_net
 
 
-def fitted_route(top: ir.Model, calibration: Calibration, store: MemoryStore) -> Route:
+def fitted_route(top: ir.Model, calibration: Calibration, cut_index: int, store: MemoryStore) -> Route:
     """`top` is the plain top net, which this changes."""
     builder, first_new = GraphBuilder(top.graph), len(top.graph)
     codecs = {codec.name: codec for codec in calibration.codecs}
@@ -44,7 +44,8 @@ def fitted_route(top: ir.Model, calibration: Calibration, store: MemoryStore) ->
         cloud_macs=cloud_macs,
         **dict(calibration.findings),
     )
-    return Route(name="fitted", cut=0, codec="fitted", top=onnx_net(top, store), fit=fit)
+    name = f"fitted@{calibration.cut.name}" if cut_index else "fitted"
+    return Route(name=name, cut=cut_index, codec="fitted", top=onnx_net(top, store), fit=fit)
 
 
 def _settle(model: ir.Model, first_new: int) -> int:

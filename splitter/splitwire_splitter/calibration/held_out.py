@@ -11,8 +11,10 @@ from splitwire_common.codecs.lossless import LosslessCoder
 from splitwire_common.detections import Detections
 from splitwire_common.errors import InferenceError
 from splitwire_common.fit import Level, Upload
-from splitwire_common.pictures import ImageSetting, is_available, round_trip
+from splitwire_common.pictures import ImageSetting, compress, is_available, restore, to_picture
+from splitwire_common.routes import picture_name
 from splitwire_common.tensors import Tensors
+from splitwire_common.wire import inference_pb2 as pb
 from splitwire_splitter.calibration.draft import Draft
 from splitwire_splitter.calibration.halves import Halves
 from splitwire_splitter.calibration.lossy import planes_of, restored
@@ -23,19 +25,16 @@ from splitwire_splitter.evaluation.judge import Delivery
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-# Stand-ins of the right size for a request's parts, and its answer.
-_Outcome: TypeAlias = tuple[dict[str, bytes], Detections]
+# A request's picture, or stand-ins of the right size for its parts, and its answer.
+_Outcome: TypeAlias = tuple[dict[str, bytes] | pb.Picture, Detections]
 
-# Detectors mind chroma, so the finer settings keep all of it.
+# These are the uploads that `plan` and `auto` choose from, so they lie closest around the usual floors of
+# 85 to 90. Detectors mind chroma, so most settings keep all of it.
 _UPLOADS = (
-    ImageSetting("jpeg", 60),
-    ImageSetting("jpeg", 85, chroma="444"),
-    ImageSetting("jpeg", 95, chroma="444"),
-    ImageSetting("webp", 70),
-    ImageSetting("webp", 92),
-    ImageSetting("avif", 46, chroma="444"),
-    ImageSetting("avif", 68, chroma="444"),
-    ImageSetting("avif", 88, chroma="444"),
+    *(ImageSetting("jpeg", quality) for quality in (60, 75)),
+    *(ImageSetting("jpeg", quality, chroma="444") for quality in (50, 62, 74, 85, 95)),
+    *(ImageSetting("webp", quality) for quality in (70, 82, 92)),
+    *(ImageSetting("avif", quality, chroma="444") for quality in (46, 53, 60, 68, 88)),
 )
 
 
@@ -79,12 +78,13 @@ class HeldOut:
 
     def upload(self, setting: ImageSetting) -> Upload:
         def deliver(index: int) -> _Outcome:
-            view = self._views[index]
-            size, pixels = round_trip(setting, view.pixels, view.placement, self._halves.spec.input)
-            crossing = self._halves.crossing(View(pixels, view.placement))
-            return {FITTED_PART: bytes(size)}, self._detect(crossing, view)
+            view, spec = self._views[index], self._halves.spec.input
+            at = view.placement
+            content = compress(setting, to_picture(view.pixels, at, spec), quickly=True)
+            crossing = self._halves.crossing(View(restore(content, at.width, at.height, spec), at))
+            return pb.Picture(data=content, width=at.width, height=at.height), self._detect(crossing, view)
 
-        wire_bytes, agreed = self._measure(f"Comparing with {setting.codec} {setting.quality}", deliver)
+        wire_bytes, agreed = self._measure(f"Comparing with {picture_name(setting)}", deliver)
         return Upload(
             codec=setting.codec,
             quality=setting.quality,
@@ -101,7 +101,7 @@ class HeldOut:
 
     def _measure(self, task: str, deliver: Callable[[int], _Outcome]) -> tuple[float, float]:
         delivery = Delivery()
-        for parts, found in self._each(task, deliver):
-            delivery.add(parts, found)
+        for payload, found in self._each(task, deliver):
+            delivery.add(payload, found)
         agreed = agreement(self._labels, delivery.found)
         return round(statistics.fmean(delivery.wire_bytes), 1), round(agreed, 2)

@@ -8,6 +8,7 @@ import numpy as np
 from splitwire_common.tensors import Array
 from splitwire_splitter.calibration import small_net
 from splitwire_splitter.calibration.examples import Examples
+from splitwire_splitter.calibration.layout import Layout
 from splitwire_splitter.calibration.small_net import Layer
 from splitwire_splitter.calibration.transform import Transform
 
@@ -57,12 +58,24 @@ def coarseness(layers: Sequence[Layer], centred: Array) -> Array:
     return rounded.astype(np.int32)
 
 
+def importance_macs(layout: Layout) -> int:
+    total, cells = 0, layout.padded_cells
+    for inputs, outputs, side, stride in _layer_shapes(layout.map_shape[0], layout.block):
+        cells //= stride * stride
+        total += cells * inputs * outputs * side * side
+    return total
+
+
 def _new_layers(channels: int, block: int, random: np.random.Generator) -> list[Layer]:
+    return [Layer.random(*shape, random) for shape in _layer_shapes(channels, block)]
+
+
+def _layer_shapes(channels: int, block: int) -> list[tuple[int, int, int, int]]:
+    """Each layer's channels before and after, its side and its stride."""
     second = min(block, 2)
     first = block // second
     shapes = [(channels, _WIDTH, first, first), (_WIDTH, _WIDTH, second, second)]
-    shapes += [(_WIDTH, _WIDTH, 3, 1)] * 2 + [(_WIDTH, 1, 1, 1)]
-    return [Layer.random(*shape, random) for shape in shapes]
+    return shapes + [(_WIDTH, _WIDTH, 3, 1)] * 2 + [(_WIDTH, 1, 1, 1)]
 
 
 def _slope(target: Array, logarithm: Array) -> Array:

@@ -51,6 +51,10 @@ class Layout(Record):
         """The rows and columns that fill the last blocks."""
         return -self.map_shape[1] % self.block, -self.map_shape[2] % self.block
 
+    @property
+    def padded_cells(self) -> int:
+        return math.prod(size + more for size, more in zip(self.map_shape[1:], self.padding, strict=True))
+
     def to_map(self, array: Array) -> Array:
         return array.transpose(self.order).reshape(self.map_shape).astype(np.float32, copy=False)
 

@@ -1,4 +1,4 @@
-"""A finished calibration."""
+"""What a calibration is asked for, and what it gives."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,6 +12,17 @@ from splitwire_splitter.prepare import PreparedModel
 
 
 @dataclass(frozen=True)
+class WantedCuts:
+    # One of these becomes the bundle's first cut.
+    first: Sequence[Cut]
+    # These follow it.
+    named: Sequence[Cut] = ()
+    # If that makes fewer than `count`, more are chosen from `allowed`.
+    count: int = 1
+    allowed: Sequence[Cut] = ()
+
+
+@dataclass(frozen=True)
 class Calibration:
     cut: Cut
     codecs: tuple[TensorCodec, ...]
@@ -19,5 +30,5 @@ class Calibration:
     findings: Findings
 
 
-# Given a model and the cuts that it may choose from. None leaves the bundle without a fitted codec.
-Calibrator: TypeAlias = Callable[[PreparedModel, Sequence[Cut], Progress], Calibration | None]
+# It gives a calibration for each of the bundle's cuts. With none, the bundle has no fitted codec.
+Calibrator: TypeAlias = Callable[[PreparedModel, WantedCuts, Progress], Sequence[Calibration]]

@@ -12,10 +12,9 @@ from splitwire_common.progress import Progress
 from splitwire_common.schema import Record
 from splitwire_splitter.calibration.layout import Layout
 from splitwire_splitter.calibration.lossy import TensorCodec
-from splitwire_splitter.calibration.result import Calibration
+from splitwire_splitter.calibration.result import Calibration, WantedCuts
 from splitwire_splitter.calibration.small_net import Layer
 from splitwire_splitter.calibration.transform import Stage, Transform
-from splitwire_splitter.graph.cuts import Cut
 from splitwire_splitter.graph.values import constant_of
 from splitwire_splitter.prepare import PreparedModel
 
@@ -66,25 +65,25 @@ def save_calibration(calibration: Calibration, prepared: PreparedModel, path: Pa
 
 
 def load_calibration(
-    path: Path, prepared: PreparedModel, cuts: Sequence[Cut], progress: Progress
-) -> Calibration | None:
+    path: Path, prepared: PreparedModel, wanted: WantedCuts, progress: Progress
+) -> list[Calibration]:
     """With the path bound, a Calibrator. It warns if the file was fitted to something else."""
     with np.load(path, allow_pickle=False) as archive:
         arrays = iter([archive[f"arr_{index}"] for index in range(len(archive.files))])
     header, tables = _Header.model_validate_json(next(arrays).tobytes()), next(arrays).tobytes()
-    cut = next((cut for cut in cuts if cut.names == header.cut_names), None)
+    cut = next((cut for cut in wanted.first if cut.names == header.cut_names), None)
     if cut is None or not _is_same(header.fingerprint, _fingerprint(prepared)):
         logger.warning(
             "the codec in %s was fitted to other weights or another cut, so it is left out", path.name
         )
-        return None
+        return []
     codecs = []
     for tensor in header.tensors:
         mean = next(arrays)
         stages = tuple(Stage(side, next(arrays), next(arrays)) for side in tensor.stage_sides)
         layers = tuple(Layer(next(arrays), next(arrays), stride) for stride in tensor.layer_strides)
         codecs.append(TensorCodec(Transform(tensor.layout, mean, stages), layers))
-    return Calibration(cut, tuple(codecs), tables, header.findings)
+    return [Calibration(cut, tuple(codecs), tables, header.findings)]
 
 
 def _fingerprint(prepared: PreparedModel) -> tuple[float, ...]:

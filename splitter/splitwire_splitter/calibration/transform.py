@@ -82,6 +82,15 @@ def fit_transform(examples: Examples) -> tuple[Transform, float]:
     return transform, deviation
 
 
+def most_analysis_macs(layout: Layout) -> int:
+    """Before idle components are dropped."""
+    total, cells = 0, layout.padded_cells
+    for side, channels, kept in _plan(layout):
+        total += cells * channels * kept
+        cells //= side * side
+    return total
+
+
 def _plan(layout: Layout) -> Iterator[tuple[int, int, int]]:
     """Each stage's side, and its numbers of channels before and after."""
     channels, remaining = layout.map_shape[0], layout.block

@@ -25,10 +25,13 @@ class Delivery:
     wire_bytes: list[int] = field(default_factory=list)
     found: list[Detections] = field(default_factory=list)
 
-    def add(self, parts: Mapping[str, bytes], found: Detections) -> None:
+    def add(self, payload: Mapping[str, bytes] | pb.Picture, found: Detections) -> None:
         # The whole request, numbered as the uplink numbers it.
         frame = pb.Frame(id=len(self.found) + 1, route=self.route, level=self.level, chain=self.chain)
-        frame.parts.extend(pb.Part(name=name, data=data) for name, data in parts.items())
+        if isinstance(payload, pb.Picture):
+            frame.picture.CopyFrom(payload)
+        else:
+            frame.parts.extend(pb.Part(name=name, data=data) for name, data in payload.items())
         self.wire_bytes.append(pb.InferRequest(frame=frame).ByteSize())
         self.found.append(found)
 

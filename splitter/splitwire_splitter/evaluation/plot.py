@@ -12,6 +12,8 @@ from splitwire_splitter.evaluation.report import Curve, Point, Report
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _ROUTE_COLOURS = ("#0072b2", "#000000", "#56b4e9")
+# A bundle with several cuts has more routes than there are colours.
+_ROUTE_MARKERS = "o^Dv"
 _RIVAL_COLOURS = {"jpeg": "#e69f00", "webp": "#009e73", "avif": "#d55e00", "x264": "#cc79a7"}
 # Whatever the user's matplotlibrc says, names are text and not formulas.
 _STYLE = {
@@ -37,13 +39,14 @@ def build_figure(report: Report) -> Any:
         figsize=(12 if report.labels else 7.5, 5), layout="constrained"
     )
     panels = figure.subplots(1, 2 if report.labels else 1, squeeze=False)[0]
-    route_colours = itertools.cycle(_ROUTE_COLOURS)
+    route_looks = itertools.cycle(itertools.product(_ROUTE_MARKERS, _ROUTE_COLOURS))
     lines = []
     for curve in report.curves:
-        colour = next(route_colours) if curve.kind == "route" else _RIVAL_COLOURS.get(curve.codec, "grey")
-        lines.append(_draw_curve(panels[0], curve, colour, lambda point: point.agreement))
+        is_route = curve.kind == "route"
+        marker, colour = next(route_looks) if is_route else ("s", _RIVAL_COLOURS.get(curve.codec, "grey"))
+        lines.append(_draw_curve(panels[0], curve, colour, marker, lambda point: point.agreement))
         if report.labels:
-            _draw_curve(panels[1], curve, colour, lambda point: point.accuracy.ap if point.accuracy else 0)
+            _draw_curve(panels[1], curve, colour, marker, lambda p: p.accuracy.ap if p.accuracy else 0)
             _draw_intervals(panels[1], curve, colour, report.labels.unsplit_ap)
     _draw_level(panels[0], report.target_agreement, f"agreement {report.target_agreement:g}")
     panels[0].set_ylabel("Agreement with the unsplit model")
@@ -57,11 +60,11 @@ def build_figure(report: Report) -> Any:
     return figure
 
 
-def _draw_curve(panel: Any, curve: Curve, colour: str, value: Callable[[Point], float]) -> Any:
+def _draw_curve(panel: Any, curve: Curve, colour: str, marker: str, value: Callable[[Point], float]) -> Any:
     """The line joins the front. Points behind it are hollow."""
     front = pareto_front(curve.points)
     behind = [point for point in curve.points if point not in front]
-    marker, dashes = ("o", "-") if curve.kind == "route" else ("s", "--")
+    dashes = "-" if curve.kind == "route" else "--"
     style = {"color": colour, "marker": marker, "markersize": 5}
     panel.plot([p.wire_bytes for p in behind], list(map(value, behind)), ls="", fillstyle="none", **style)
     return panel.plot([p.wire_bytes for p in front], list(map(value, front)), ls=dashes, **style)[0]

@@ -40,6 +40,10 @@ class Cut:
     obstacle: Obstacle | None = None
 
     @property
+    def name(self) -> str:
+        return ",".join(self.names)
+
+    @property
     def refusers(self) -> Refusers:
         return self.obstacle.refusers if self.obstacle else Refusers.NONE
 
@@ -210,11 +214,12 @@ def prefer_buildable(cuts: Sequence[Cut], pick: Callable[[Sequence[Cut]], list[C
 
 
 def fewest_values(cuts: Sequence[Cut]) -> Cut:
-    """Among equals the deepest wins: it compresses better and leaves the server less to do."""
-    return min(
-        cuts,
-        key=lambda c: (c.value_count, len(c.crossing), -c.edge_macs, -c.top_nodes.bit_count()),
-    )
+    return min(cuts, key=narrowness)
+
+
+def narrowness(cut: Cut) -> tuple[int, ...]:
+    """Among equals the deepest comes first: it compresses better and leaves the server less to do."""
+    return cut.value_count, len(cut.crossing), -cut.edge_macs, -cut.top_nodes.bit_count()
 
 
 def allowed_cuts(cuts: Sequence[Cut], max_edge_share: float | None) -> list[Cut]:

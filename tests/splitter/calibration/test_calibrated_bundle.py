@@ -17,6 +17,7 @@ from splitwire_splitter.calibration.calibrate import calibrate_on
 from splitwire_splitter.calibration.draft import coder_for
 from splitwire_splitter.calibration.halves import Halves
 from splitwire_splitter.calibration.held_out import HeldOut
+from splitwire_splitter.calibration.result import WantedCuts
 from splitwire_splitter.calibration.shipped import load_calibration, save_calibration
 from splitwire_splitter.evaluation.agreement import FOUND_SCORE, agreement, as_labels
 from splitwire_splitter.parity import run_once
@@ -139,9 +140,10 @@ def test_the_same_frames_give_the_same_bundle_from_a_folder_or_a_video(tmp_path,
 def test_a_saved_calibration_gives_the_same_bundle_and_only_for_its_model(tmp_path, frames, hasty, caplog):
     model, saved = spot_finder(tmp_path), tmp_path / "saved.npz"
 
-    def fit_and_save(prepared, cuts, progress):
-        save_calibration(calibration := calibrate_on(frames, prepared, cuts, progress), prepared, saved)
-        return calibration
+    def fit_and_save(prepared, wanted, progress):
+        (calibration,) = calibrate_on(frames, prepared, wanted, progress)
+        save_calibration(calibration, prepared, saved)
+        return [calibration]
 
     source = ModelSource(str(model), spec=model.with_suffix(".toml"))
     load = functools.partial(load_calibration, saved)
@@ -156,7 +158,7 @@ def test_a_saved_calibration_gives_the_same_bundle_and_only_for_its_model(tmp_pa
     )
     for prepared, cut in ((same, "features"), (other, "crossing")):
         caplog.clear()
-        assert load(prepared, [prepared.cuts.at([cut])], no_progress) is None
+        assert load(prepared, WantedCuts([prepared.cuts.at([cut])]), no_progress) == []
         assert "other weights or another cut" in caplog.text
 
 

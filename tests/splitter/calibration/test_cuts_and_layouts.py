@@ -184,7 +184,7 @@ def test_the_trial_decides_even_if_no_cut_reaches_its_agreement(outcomes, winner
     def climb(name, *_):
         return [Level(step_index=0, wire_bytes=outcomes[name][0], agreement=outcomes[name][1])]
 
-    def stop(model, cut, *_):
+    def stop(model, cut, *_, **__):
         raise ChosenError(*cut.names)
 
     monkeypatch.setattr(calibrate, "fit_draft", lambda halves, _: halves.cut.names[0])
