@@ -39,6 +39,7 @@ benchmark: $(VENV)/.dev-installed
 	$(BIN)/python -m benchmarks.fitted_codec
 	$(BIN)/python -m benchmarks.edge_daemon
 	$(BIN)/python -m benchmarks.fleet_server
+	$(BIN)/python -m benchmarks.headline
 
 $(BIN)/python:
 	$(PYTHON) scripts/make_venv.py $(VENV)

@@ -4,12 +4,9 @@ It makes a network namespace for the server and shapes the way there with tc, so
 """
 
 import argparse
-import contextlib
 import json
-import os
 import re
 import statistics
-import subprocess
 import sys
 import tempfile
 import threading
@@ -19,56 +16,13 @@ from pathlib import Path
 import numpy as np
 
 import splitwire
+from benchmarks.network import Network, serving
 from tests.assets import asset
 from tests.cameras import RtspCamera
 from tests.daemons import DaemonProcess, captured_at
 
-CLOUD = "198.18.0.2"
 FPS, SHAPED_S, OUTAGE_S, OUTAGES = 10, 60, 10, 3
 WARM_UP_FRAMES = 2000
-
-
-def run(command):
-    subprocess.run(command.split(), check=True)
-
-
-class Network:
-    """The device and the cloud are namespaces of their own, with a third between them that shapes and drops.
-
-    On the device's own interface, TCP would hear of each drop at once, which no real link tells it.
-    """
-
-    def __init__(self, names=None):
-        self.names = names or [f"splitwire-{os.getpid()}-{role}" for role in ("device", "router", "cloud")]
-        self.device, self.router, self.cloud = self.names
-
-    def __enter__(self):
-        for name in self.names:
-            run(f"ip netns add {name}")
-            run(f"ip -n {name} link set lo up")
-        run(f"ip -n {self.router} link add bridge type bridge")
-        run(f"ip -n {self.router} link set bridge up")
-        for name, port, address in (
-            (self.device, "to-device", "198.18.0.1"),
-            (self.cloud, "to-cloud", CLOUD),
-        ):
-            run(f"ip -n {name} link add wire gso_max_segs 1 type veth peer name {port} netns {self.router}")
-            run(f"ip -n {self.router} link set {port} master bridge up")
-            run(f"ip -n {name} address add {address}/30 dev wire")
-            run(f"ip -n {name} link set wire up")
-        return self
-
-    def __exit__(self, *exception):
-        for name in self.names:
-            run(f"ip netns delete {name}")
-
-    def shape(self, bits_per_s):
-        # Two seconds of buffer, as on LTE.
-        tbf = f"tbf rate {bits_per_s:.0f} burst 3k latency 2s"
-        run(f"tc -n {self.router} qdisc replace dev to-cloud root {tbf}")
-
-    def drop_everything(self, is_dropping):
-        run(f"ip -n {self.router} link set to-cloud {'nomaster' if is_dropping else 'master bridge'}")
 
 
 class Results(threading.Thread):
@@ -96,21 +50,6 @@ class Results(threading.Thread):
         first = len(self.seen)
         time.sleep(seconds)
         return self.seen[first:]
-
-
-@contextlib.contextmanager
-def serving(bundle, network):
-    command = (
-        f"ip netns exec {network.cloud} {sys.executable} -m splitwire serve {bundle} --listen {CLOUD}:50051"
-    )
-    options = "--insecure --runtime onnxruntime --threads 1"
-    with subprocess.Popen(
-        f"{command} {options}".split(), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-    ) as process:
-        try:
-            yield process.stdout.readline().decode().strip()
-        finally:
-            process.terminate()
 
 
 def bad_link(daemon, network):
@@ -163,20 +102,12 @@ def main():
     network = Network(args.inside)
     if not args.inside:
         # Again in the device's namespace, where the camera and the daemon share a loopback.
-        with network:
-            inside = [
-                sys.executable,
-                "-m",
-                "benchmarks.edge_daemon",
-                *sys.argv[1:],
-                "--inside",
-                *network.names,
-            ]
-            return subprocess.run(["ip", "netns", "exec", network.device, *inside], check=False).returncode
+        return network.rerun_on_device("benchmarks.edge_daemon")
     video = asset("data/video/vtest.avi")
     with tempfile.TemporaryDirectory() as temporary:
         folder, model = Path(temporary), asset("models/darknet/yolo-fastest-1.1/yolo-fastest-1.1-xl.cfg")
-        with serving(args.bundle or splitwire.split(model, folder / "fastest.splitwire"), network) as address:
+        bundle = args.bundle or splitwire.split(model, folder / "fastest.splitwire")
+        with serving(bundle, network.in_cloud, network.cloud_host) as address:
             if args.only != "link":
                 with (
                     RtspCamera(video, fps=60, key_interval=25) as camera,

@@ -1,0 +1,101 @@
+"""The two models, the frames, and how many of them each model can afford."""
+
+import dataclasses
+import functools
+import itertools
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image
+
+from splitwire_common.images import load_rgb
+from splitwire_common.pictures import ImageSetting, compress
+from splitwire_edge.sources import read_frames
+from tests.assets import ASSETS
+
+CLIP = ASSETS / "data/video/vtest.avi"
+_CLIP_FRAMES = 795
+
+
+@dataclass(frozen=True)
+class Model:
+    title: str
+    tuning_photos: int
+    judged_photos: int
+    # Scales and chromas for the rivals, the likeliest first.
+    shapes: tuple[tuple[float, str], ...]
+    # The most frames that a contender sends alone on one link, and the time that they may take.
+    frames: int
+    cell_s: float
+    # Settings are chosen on the clip's last frames, and measured on its first.
+    tuning_clip_frames: int = 120
+    judged_clip_frames: int = 200
+
+    def count(self, part):
+        photos = {"train": self.tuning_photos, "val": self.judged_photos}
+        return (photos | {"clip-end": self.tuning_clip_frames, "clip-start": self.judged_clip_frames})[part]
+
+    def for_quick_run(self):
+        counts = {"tuning_photos": 4, "judged_photos": 4, "tuning_clip_frames": 8, "judged_clip_frames": 40}
+        return dataclasses.replace(self, shapes=self.shapes[:1], frames=3, **counts)
+
+
+MODELS = {
+    "yolox": Model("YOLOX-nano", 209, 206, ((1.0, "444"), (1.0, "420"), (0.8, "444"), (0.8, "420")), 9, 8.0),
+    "detr": Model("DETR-R50", 52, 52, ((1.0, "444"), (1.0, "420"), (0.8, "444")), 3, 20.0),
+}
+
+
+def make_bundle(name, folder):
+    """Kept in `folder` for the next run."""
+    bundle = folder / f"{name}.splitwire"
+    if bundle.exists():
+        return bundle
+    command = [sys.executable, "-m", "splitwire"]
+    if name == "detr":
+        with tempfile.TemporaryDirectory() as demo:
+            subprocess.run([*command, "demo", "-o", demo], check=True, stdout=subprocess.DEVNULL)
+            shutil.move(Path(demo) / bundle.name, bundle)
+    else:
+        model, photos = ASSETS / "models/onnx/yolox-nano/yolox_nano.onnx", _photo_folder("train")
+        options = ["--preset", "yolox", "--calibrate", photos, "-o", bundle]
+        subprocess.run([*command, "split", model, *options], check=True, stdout=subprocess.DEVNULL)
+    return bundle
+
+
+def photo_paths(part, count=None):
+    """Spread evenly over "train" or "val"."""
+    paths = sorted(_photo_folder(part).iterdir())
+    count = min(count or len(paths), len(paths))
+    return [paths[number * len(paths) // count] for number in range(count)]
+
+
+def typical_photos(part, count):
+    """A few that stand for all, at even quantiles of detail: the median one, then pairs around it."""
+    paths = sorted(photo_paths(part), key=_detail)
+    ranks = sorted(range(count), key=lambda rank: abs(rank - count // 2))
+    return [load_rgb(paths[int((rank + 0.5) * len(paths) / count)]) for rank in ranks]
+
+
+def decoded(part, model):
+    """RGB frames of "train", "val", "clip-start" or "clip-end"."""
+    count = model.count(part)
+    if not part.startswith("clip"):
+        return map(load_rgb, photo_paths(part, count))
+    first = _CLIP_FRAMES - count if part == "clip-end" else 0
+    return (frame.content for frame in itertools.islice(read_frames([str(CLIP)]), first, first + count))
+
+
+def _photo_folder(part):
+    return ASSETS / f"data/coco_{part}2017/images"
+
+
+@functools.cache
+def _detail(path):
+    picture = Image.fromarray(load_rgb(path))
+    picture.thumbnail((416, 416))
+    return len(compress(ImageSetting("jpeg", 75), picture, quickly=True))

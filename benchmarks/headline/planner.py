@@ -1,0 +1,84 @@
+"""The planner, with profiles whose rounds are spread among the contenders' own.
+
+They come from the code of `splitwire profile`, which as one command would meet the machine at another speed.
+"""
+
+import itertools
+
+from benchmarks.headline import slow_edge
+from benchmarks.headline.link import RTT_S
+from benchmarks.headline.tuning import FLOOR
+from splitwire_common.costs import LinkSpeed
+from splitwire_common.progress import no_progress
+from splitwire_common.routes import option_named
+from splitwire_splitter.planning.bench import Bench, Runtimes
+from splitwire_splitter.planning.choice import Wishes
+from splitwire_splitter.planning.figures import measure_figures
+from splitwire_splitter.planning.machine import this_machine
+from splitwire_splitter.planning.offers import offered_options
+from splitwire_splitter.planning.plan import make_plan
+from splitwire_splitter.planning.profile_file import Profile
+from splitwire_splitter.planning.profiling import _Times
+from splitwire_splitter.planning.samples import Sample, choose_samples
+
+
+class _SlowEdgeBench(Bench):
+    def _answer(self, *arguments):
+        with slow_edge.slowed(None):
+            return super()._answer(*arguments)
+
+
+class Planner:
+    def __init__(self, bundle, calibration_photos, tuned):
+        """`tuned` are the rivals' options. It predicts their latency, but chooses among the bundle's own."""
+        self._bundle, self._tuned = bundle, tuned
+        self._samples = itertools.cycle(map(Sample, calibration_photos))
+        offered = offered_options(bundle.manifest)
+        self._bench = _SlowEdgeBench(
+            bundle, offered, Runtimes("onnxruntime", "fp32", "onnxruntime", "cpu", 1), no_progress
+        )
+        self.close = self._bench.close
+        self._figures = measure_figures(self._bench, offered, choose_samples(bundle.manifest), no_progress)
+        self.choices = [o.name for o in offered if self._figures.routes.get(o.name, o).agreement >= FLOOR]
+        # The link at the time, the option, and the trip.
+        self._trips = []
+        for name in self.choices:
+            self._bench.serve(option_named(bundle.manifest, name), next(self._samples))
+
+    def time(self, name, mbit_per_s=None):
+        option = option_named(self._bundle.manifest, name)
+        self._trips.append((mbit_per_s, option, self._bench.serve(option, next(self._samples))))
+
+    def choose(self, mbit_per_s):
+        """From all times so far."""
+        return self._plan([trip for trip in self._trips if trip[1].name in self.choices], mbit_per_s, ())[
+            "best"
+        ]["name"]
+
+    def predict_ms(self, mbit_per_s):
+        """From the times that were taken during this link's rounds. Those of `local` span all links."""
+        trips = [trip for trip in self._trips if trip[0] == mbit_per_s or trip[1].kind == "local"]
+        return {
+            route["name"]: route["latency_ms"]
+            for route in self._plan(trips, mbit_per_s, self._tuned)["routes"]
+        }
+
+    def _plan(self, trips, mbit_per_s, extra):
+        bundle, options = self._bundle, list({option.name: option for _, option, _ in trips}.values())
+        edge, cloud = _Times(bundle.manifest), _Times(bundle.manifest)
+        for _, option, trip in trips:
+            edge.add(option, trip.edge_ms)
+            cloud.add(option, trip.cloud_ms)
+        profile = Profile(
+            model=bundle.name,
+            digest=bundle.digest,
+            machine=this_machine(),
+            rounds=len(trips) // len(options),
+            edge=edge.role("onnxruntime, slowed", options),
+            cloud=cloud.role("onnxruntime", options),
+            figures=self._figures,
+        )
+        link = LinkSpeed(mbit_per_s * 1e6, RTT_S)
+        return make_plan(
+            bundle, link, Wishes(min_agreement=FLOOR), edge=profile, cloud=profile, extra=extra
+        ).to_json()

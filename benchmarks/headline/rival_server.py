@@ -1,0 +1,95 @@
+"""The servers of the two rivals that splitwire's own does not serve. Prints their ports.
+
+One speaks just enough of the Open Inference Protocol for tritonclient's raw tensors. It is not Triton:
+it runs the bottom net in the same runtime as our server does, and answers with boxes, so that only the way up
+differs. The other decodes H.264 from a socket, and runs the whole model.
+"""
+
+import io
+import socket
+import struct
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import cv2
+import grpc
+import numpy as np
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+from tritonclient.utils import triton_to_np_dtype
+
+from splitwire_common.bundle import Bundle
+from splitwire_common.heads import Postprocessor
+from splitwire_common.pictures import ImageSetting, from_picture
+from splitwire_common.preprocess import place
+from splitwire_common.runtimes.base import RuntimeOptions
+from splitwire_common.runtimes.onnx_runtime import OnnxRuntime
+from splitwire_splitter.evaluation.x264 import X264, X264Stream
+
+OUTPUT = "detections"
+# An H.264 stream opens with the source's size, the picture's size and the chroma.
+OPENING = struct.Struct("<4H3s")
+_LENGTH = struct.Struct("<I")
+
+
+def send_message(connection, content):
+    connection.sendall(_LENGTH.pack(len(content)) + content)
+
+
+def read_message(file: io.BufferedReader):
+    """None at the end."""
+    header = file.read(_LENGTH.size)
+    return file.read(*_LENGTH.unpack(header)) if len(header) == _LENGTH.size else None
+
+
+class Model(service_pb2_grpc.GRPCInferenceServiceServicer):
+    def __init__(self, bundle):
+        manifest, options = bundle.manifest, RuntimeOptions(threads=1)
+        route = manifest.routes[manifest.route_index("lossless")]
+        self._spec, bottom = manifest.spec.input, manifest.cuts[route.cut].bottom
+        self._top, self._bottom = (
+            OnnxRuntime(route.top, bundle, options),
+            OnnxRuntime(bottom, bundle, options),
+        )
+        self._postprocess = Postprocessor(manifest.spec, bottom.outputs)
+
+    def ModelInfer(self, request, context):
+        rows = self._detect(
+            {
+                tensor.name: np.frombuffer(raw, triton_to_np_dtype(tensor.datatype)).reshape(tensor.shape)
+                for tensor, raw in zip(request.inputs, request.raw_input_contents, strict=True)
+            }
+        )
+        response = service_pb2.ModelInferResponse(raw_output_contents=[rows.tobytes()])
+        response.outputs.add(name=OUTPUT, datatype="FP32", shape=rows.shape)
+        return response
+
+    def serve_h264(self, connection):
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        with connection, connection.makefile("rb") as file:
+            *sizes, chroma = OPENING.unpack(read_message(file))
+            stream = X264Stream(ImageSetting(X264, 0, chroma=chroma.decode()), tuple(sizes[2:]))
+            while content := read_message(file):
+                pixels = from_picture(stream.decode(content), place(*sizes[:2], self._spec), self._spec)
+                crossing = self._top.run({self._top.net.inputs[0].name: pixels})
+                send_message(connection, self._detect(crossing).tobytes())
+
+    def _detect(self, crossing):
+        found = self._postprocess(self._bottom.run(crossing))
+        return np.column_stack([found.boxes, found.scores, found.class_ids]).astype(np.float32)
+
+
+def main(path, host):
+    cv2.setNumThreads(1)
+    model = Model(Bundle(path))
+    server = grpc.server(ThreadPoolExecutor(1), options=[("grpc.max_receive_message_length", -1)])
+    service_pb2_grpc.add_GRPCInferenceServiceServicer_to_server(model, server)
+    port = server.add_insecure_port(f"{host}:0")
+    server.start()
+    with socket.create_server((host, 0)) as listener:
+        print(port, listener.getsockname()[1], flush=True)
+        while True:
+            model.serve_h264(listener.accept()[0])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

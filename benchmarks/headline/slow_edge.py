@@ -1,0 +1,66 @@
+"""A slower device with one core: each piece of its work holds one lock, and lasts N times its CPU time."""
+
+import contextlib
+import functools
+import sys
+import threading
+import time
+
+from splitwire_common import pictures, preprocess
+from splitwire_common.codecs import Codec
+from splitwire_common.heads import Postprocessor
+from splitwire_common.runtimes.onnx_runtime import OnnxRuntime
+from splitwire_splitter.evaluation.x264 import X264Stream
+
+_METHODS = ((OnnxRuntime, "_run"), (Codec, "encode"), (Postprocessor, "__call__"), (X264Stream, "encode"))
+_FUNCTIONS = (preprocess.preprocess, pictures.to_picture, pictures.compress)
+
+_core, _thread = threading.Lock(), threading.local()
+_factor = None
+
+
+@contextlib.contextmanager
+def working():
+    """The work inside must stay on this thread, or its CPU time is not seen."""
+    if (factor := _factor) is None or getattr(_thread, "is_working", False):
+        yield
+        return
+    with _core:
+        started_at, started_cpu_s, _thread.is_working = time.perf_counter(), time.thread_time(), True
+        try:
+            yield
+        finally:
+            _thread.is_working = False
+        time.sleep(max(started_at + factor * (time.thread_time() - started_cpu_s) - time.perf_counter(), 0))
+
+
+@contextlib.contextmanager
+def slowed(factor):
+    """In all threads; None is full speed. Loading and warming up are best left outside."""
+    global _factor
+    _install()
+    before, _factor = _factor, factor
+    try:
+        yield
+    finally:
+        _factor = before
+
+
+def _install():
+    """Modules hold their own references to functions, and more of them may have been loaded meanwhile."""
+    for owner, name in _METHODS:
+        if not hasattr(getattr(owner, name), "__wrapped__"):
+            setattr(owner, name, _slow(getattr(owner, name)))
+    for module in [module for name, module in list(sys.modules.items()) if name.startswith("splitwire")]:
+        for name, value in list(vars(module).items()):
+            if any(value is function for function in _FUNCTIONS):
+                setattr(module, name, _slow(value))
+
+
+def _slow(function):
+    @functools.wraps(function)
+    def slow(*arguments, **options):
+        with working():
+            return function(*arguments, **options)
+
+    return slow
