@@ -12,6 +12,7 @@ from splitwire_cloud.workers.model import WorkerModel
 from splitwire_common.bundle import Bundle
 from splitwire_common.codecs import FITTED_PART
 from splitwire_common.codecs.bitstream import History
+from splitwire_common.errors import FrameError
 from splitwire_common.preprocess import Placement
 from splitwire_common.progress import Progress
 from splitwire_common.routes import RouteOption
@@ -90,7 +91,13 @@ class Bench:
 
     def serve(self, option: RouteOption, sample: Sample, min_score: float | None = None) -> Trip:
         """A sample that `follows` is predicted from the last that took this route. Raises FrameError."""
-        return self._loop.run_until_complete(self._serve(option, sample, pb.Frame(min_score=min_score)))
+        try:
+            return self._loop.run_until_complete(self._serve(option, sample, pb.Frame(min_score=min_score)))
+        except FrameError as error:
+            cause = str(error).rstrip(".")
+            raise FrameError(
+                f"the route {option.name} fails on a frame: {cause}. --frames DIR|VIDEO measures on others."
+            ) from error
 
     async def _serve(self, option: RouteOption, sample: Sample, wishes: pb.Frame) -> Trip:
         frame = prepare(sample.rgb, "rgb", self.manifest.spec.input, option.level)
@@ -111,7 +118,8 @@ class Bench:
             sent, received = self._histories[option.name]
             message.chain = 1
             message.parts.extend(await outgoing.chained.encode(sent))
-        wire_bytes = pb.InferRequest(frame=message).ByteSize()
+        # Users do not pay for the lower score at which agreement is measured.
+        wire_bytes = pb.InferRequest(frame=message).ByteSize() - wishes.ByteSize()
         result, cloud_ms = self._answer(option, message, received)
         return Trip(result, frame.placement, wire_bytes, is_predicted, edge_ms, cloud_ms)
 

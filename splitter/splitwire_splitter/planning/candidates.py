@@ -1,17 +1,19 @@
 """Joins a device's times, a server's times, and the best known bytes and agreement, route by route."""
 
 import collections
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from splitwire_common.costs import Cost, LinkSpeed, link_bytes
+from splitwire_common.limits import DEFAULT_MAX_MESSAGE_BYTES
 from splitwire_common.manifest import Manifest
 from splitwire_common.routes import Kind, RouteOption, local_obstacle, option_named
 from splitwire_splitter.planning.offers import is_exact, offered_options
 from splitwire_splitter.planning.profile_file import Figures, Profile, Stage
 
 # What no stage's clock sees: hand-overs between threads, and gRPC with the way to a worker and back.
-_HAND_OVERS_S, _TRANSPORT_S, _TRANSPORT_S_PER_BYTE = 0.001, 0.003, 4e-9
+_HAND_OVERS_S, _TRANSPORT_S, _TRANSPORT_S_PER_BYTE = 0.001, 0.003, 8e-9
 _MONTH_S = 30 * 86_400
 
 
@@ -45,7 +47,7 @@ class Candidate:
     def kind(self) -> Kind:
         return self.option.kind
 
-    @property
+    @functools.cached_property
     def cost(self) -> Cost:
         return Cost(sum(self.edge_ms.values()) / 1000, self.wire_bytes, sum(self.cloud_ms.values()) / 1000)
 
@@ -56,6 +58,16 @@ class Candidate:
 
     def latency_s(self, link: LinkSpeed) -> float:
         return self.cost.latency_s(link) + self.allowance_s
+
+    def parts_s(self, link: LinkSpeed) -> dict[str, float]:
+        """They add up to the latency."""
+        return {
+            "edge": self.cost.edge_s,
+            "sending": self.cost.sending_s(link),
+            "round_trip": link.rtt_s if self.wire_bytes else 0.0,
+            "cloud": self.cost.cloud_s,
+            "allowance": self.allowance_s,
+        }
 
     def fps(self, link: LinkSpeed) -> float:
         return 1 / self.cost.interval_s(link)
@@ -97,11 +109,15 @@ def gather(
             left_out[
                 f"the {role}'s profile has no times for them. Run `splitwire profile` there again"
             ].append(option.name)
-        elif known := _best_known(manifest, option, measured):
+        elif not (known := _best_known(manifest, option, measured)):
+            left_out[_why_unmeasured(manifest, measured)].append(option.name)
+        elif known[0] > DEFAULT_MAX_MESSAGE_BYTES:
+            left_out[f"a server accepts {DEFAULT_MAX_MESSAGE_BYTES:,} bytes a frame by default"].append(
+                option.name
+            )
+        else:
             slowed_ms = {stage: edge_slowdown * value_ms for stage, value_ms in edge_ms.items()}
             candidates.append(Candidate(option, *known, slowed_ms, cloud_ms))
-        else:
-            left_out[_why_unmeasured(manifest, measured)].append(option.name)
     notes = _basis_notes(manifest, candidates)
     notes += [f"Left out ({', '.join(names)}): {reason}." for reason, names in left_out.items()]
     if obstacle := local_obstacle(manifest):
@@ -149,7 +165,7 @@ def _basis_notes(manifest: Manifest, candidates: Sequence[Candidate]) -> list[st
         what = "bytes" if all(is_exact(manifest, each.option) for each in group) else "bytes and agreement"
         count, s = basis.frames, "s" * (basis.frames != 1)
         texts = {
-            "calibration": f"Bytes and agreement from the bundle's calibration are for key frames, on {count} "
+            "calibration": f"The calibration's bytes and agreement are for key frames, on {count} "
             f"held-out frame{s}. A split sends less on video; --frames VIDEO measures that.",
             "frames": f"Bytes and agreement were measured on {count} frame{s} of your own, each sent alone.",
             "video": f"Bytes and agreement were measured on {count} frame{s} of your video, with splits "
@@ -162,4 +178,6 @@ def _basis_notes(manifest: Manifest, candidates: Sequence[Candidate]) -> list[st
         notes += [texts[basis.source]] if basis.source in texts else []
     if not any(route.fit for route in manifest.routes) and manifest.spec.head:
         notes.append("The bundle has no fitted codec, so its splits are large. `split --calibrate` fits one.")
+    if manifest.spec.head is None:
+        notes.append("The model has no head, so its raw outputs come back. Their way down is not counted.")
     return notes

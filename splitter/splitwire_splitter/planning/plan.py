@@ -90,14 +90,7 @@ class Plan:
         )
 
     def _describe(self, route: Candidate) -> dict[str, Any]:
-        cost, link = route.cost, self.link
-        parts_s = {
-            "edge": cost.edge_s,
-            "sending": cost.sending_s(link),
-            "round_trip": link.rtt_s if route.wire_bytes else 0.0,
-            "cloud": cost.cloud_s,
-            "allowance": route.allowance_s,
-        }
+        link = self.link
         return {
             "name": route.name,
             "kind": route.kind,
@@ -108,7 +101,7 @@ class Plan:
             "gb_per_month": round(route.gb_per_month(self.wishes.fps), 4),
             "meets_floor": route.agreement >= self.wishes.min_agreement,
             "ruled_out_by": self.unmet(route),
-            "parts_ms": {part: round(1000 * value_s, 3) for part, value_s in parts_s.items()},
+            "parts_ms": {part: round(1000 * value_s, 3) for part, value_s in route.parts_s(link).items()},
             "figures": {"source": route.basis.source, "frames": route.basis.frames},
         }
 
@@ -142,7 +135,8 @@ def make_plan(
         )
         edge, cloud, figures = edge or here, cloud or here, here.figures
     elif frames or edge.figures.source == cloud.figures.source == "synthetic":
-        if (samples := choose_samples(manifest, frames, limit)).source != "synthetic":
+        samples = choose_samples(manifest, frames, limit)
+        if samples.source != "synthetic":
             options = [option for option in offered_options(manifest, runnable) if option.kind != "local"]
             with contextlib.closing(Bench(bundle, options, runtimes, progress)) as bench:
                 figures = measure_figures(bench, options, samples, progress)

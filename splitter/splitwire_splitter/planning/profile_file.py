@@ -56,10 +56,6 @@ class Figures(Record):
     frames: PositiveInt
     routes: dict[str, Measured]
 
-    @property
-    def is_users_own(self) -> bool:
-        return self.source in ("frames", "video")
-
 
 class Profile(Record):
     format_version: int = FORMAT_VERSION
