@@ -31,7 +31,7 @@ def conditions(plan: Plan) -> list[tuple[str, str]]:
         goal.append(f"at most {wishes.max_gb_per_month:g} GB a month")
     if wishes.without:
         goal.append(f"without {' or '.join(dict.fromkeys(wishes.without))}")
-    slowed = "" if plan.edge_slowdown == 1 else f"{plan.edge_slowdown:g} times the times of "
+    slowed = "" if plan.edge_slowdown == 1 else f"{plan.edge_slowdown:g} times as slow as "
     return [
         ("link", f"{format_rate(plan.link.bits_per_s)} up, {1000 * plan.link.rtt_s:g} ms round trip"),
         ("device", slowed + _machine(plan.edge.machine, plan.edge.edge.runtime)),

@@ -18,7 +18,7 @@ from splitwire_splitter.planning.plan import make_plan
 from splitwire_splitter.planning.profile_file import read_profile
 from splitwire_splitter.planning.profiling import measure_profile
 from tests.fitted_support import speckles
-from tests.graphs import SIDE, save_model, scene, split_raw
+from tests.graphs import SIDE, rewritten, save_model, scene, split_raw
 from tests.servers import server
 
 QUICKLY = ("--seconds=0.01", "--runtime=onnxruntime", "--edge-runtime=onnxruntime")
@@ -90,6 +90,17 @@ def test_extra_routes_reach_the_plan_and_only_the_device_is_slowed(fitted, folde
         ]
     fast, slow = (next(r.cost for r in p.routes if r.name == "image:jpeg-33-50pc") for p in plans)
     assert (slow.edge_s, slow.cloud_s) == pytest.approx((10 * fast.edge_s, fast.cloud_s))
+
+
+def test_every_cut_of_a_bundle_is_weighed(cli, fitted, tmp_path):
+    def add_cut(manifest, files):
+        manifest["cuts"].append(manifest["cuts"][0] | {"edge_macs": 1})
+        manifest["routes"].insert(1, manifest["routes"][0] | {"name": "fitted@other", "cut": 1})
+
+    bundle = rewritten(fitted, tmp_path / "two.splitwire", add_cut)
+    routes, _ = measured_plan(cli, bundle, "--report", tmp_path / "two.html")
+    assert {f"{route}:{level}" for route in ("fitted", "fitted@other") for level in (1, 5)} <= routes.keys()
+    assert (tmp_path / "two.html").read_text(encoding="utf-8").count('class="users"') == 2
 
 
 def test_an_uncalibrated_bundle_is_offered_the_usual_pictures(cli, squares, folder, monkeypatch):
