@@ -28,9 +28,9 @@ def draw(grids, path):
         columnspacing=1.2,
     )
     figure.suptitle(
-        f"From frame to boxes at agreement 85: {grids[0]['rtt_ms']:g} ms round trip, "
-        f"an edge {grids[0]['slowdown']:g} times slower than the cloud",
-        fontsize=11,
+        f"From frame to boxes at agreement 85; {grids[0]['rtt_ms']:g} ms round trip, "
+        f"an edge {grids[0]['slowdown']:g} times slower",
+        fontsize=10.5,
     )
     figure.savefig(path)
 

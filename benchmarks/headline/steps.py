@@ -18,15 +18,18 @@ def measure(contest, link):
     # There and back, so that the scene never jumps.
     frames += frames[-2:0:-1]
     fixed = [name for name in contest.photo_scores if name not in (RAW, "local")]
-    # The closest rivals run next to `auto`, so that the machine has the least time to drift.
-    names = ["local", "auto", *(fixed[:1] if contest.is_quick else fixed)]
     step_s = 7.0 if contest.is_quick else 8.0
-    runs = []
-    for name in names:
-        # The link makes no difference to `local`.
-        run_s = step_s / 2 if name == "local" else step_s
-        results, taken = _run(name, contest, link, frames, run_s)
-        runs.append(_summary(name, results, taken, run_s))
+
+    def run(name, step_s):
+        return _summary(name, *_run(name, contest, link, frames, step_s), step_s)
+
+    # The link makes no difference to `local`, so against drift it runs briefly on each side of `auto`.
+    before, auto, after = run("local", step_s / 3), run("auto", step_s), run("local", step_s / 3)
+    runs = [
+        auto,
+        _pooled(before, after),
+        *(run(name, step_s) for name in fixed[: 1 if contest.is_quick else None]),
+    ]
     return {"steps_mbit_per_s": STEPS_MBIT_PER_S, "step_s": step_s, "window": contest.window, "runs": runs}
 
 
@@ -79,6 +82,22 @@ def _summary(name, results, taken, step_s):
         steps.append(step)
     age_s = statistics.fmean(step["age_s"] for step in steps)
     return {"name": name, "age_s": age_s, "frames": taken, "steps": steps, "results": results}
+
+
+def _pooled(one, other):
+    """Of two runs of `local`, whose steps are all alike."""
+    results = one["results"] + other["results"]
+    age_s, latency_ms = (
+        (one["age_s"] + other["age_s"]) / 2,
+        statistics.median(r["latency_ms"] for r in results),
+    )
+    steps = [{"age_s": age_s, "route": "local", "latency_ms": latency_ms}] * len(STEPS_MBIT_PER_S)
+    return one | {
+        "age_s": age_s,
+        "frames": one["frames"] + other["frames"],
+        "steps": steps,
+        "results": results,
+    }
 
 
 def _mean_age_s(results, start_s, end_s):

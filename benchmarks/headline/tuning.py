@@ -31,7 +31,7 @@ from splitwire_splitter.evaluation.x264 import X264, X264Stream
 
 FLOOR = DEFAULT_MIN_AGREEMENT
 # From the fewest bytes to the most. Neighbouring qualities of AVIF share a quantiser.
-_QUALITIES = {"jpeg": range(37, 101), "avif": range(32, 96, 2), X264: range(36, 4, -1)}
+_QUALITIES = {"jpeg": range(37, 101), "avif": range(32, 96, 2), X264: range(42, 10, -1)}
 _ONE_THREAD = RuntimeOptions(threads=1)
 _SIZED_FRAMES = 24
 
