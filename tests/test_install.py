@@ -93,6 +93,9 @@ def test_the_base_install_is_a_client_and_names_the_extras(wheel, squares, squar
     assert "'cloud' extra" in run("serve", squares).stderr
     assert "'splitter' extra" in run("inspect", squares.with_suffix(".onnx")).stderr
     assert "'demo' extra" in run("demo").stderr
+    assert run("profile", squares, "-o", "here.json", "--seconds=0.1").returncode == 0
+    given = ("--edge-profile=here.json", "--cloud-profile=here.json", "--report=plan.html")
+    assert json.loads(run("plan", squares, "--bandwidth=1Mbit", "--json", *given).stdout)["best"]
 
 
 SERVE_A_FRAME = """

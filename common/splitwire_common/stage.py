@@ -92,6 +92,10 @@ class RuntimeStage(Stage):
         super().close()
 
     @property
+    def runtime_title(self) -> str:
+        return str(self._opened)
+
+    @property
     def _opened(self) -> Runtime:
         assert self._runtime is not None, "the stage is opened before it gets frames"
         return self._runtime

@@ -1,7 +1,8 @@
-"""Threads with stacks that native libraries cannot overflow."""
+"""Threads with stacks that native libraries cannot overflow, and the cores that there are for them."""
 
 import contextlib
 import contextvars
+import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,6 +16,10 @@ STACK_BYTES = 64 * 2**20
 
 # Re-entrant, because the garbage collector may close a forgotten client at any point.
 _lock = threading.RLock()
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @contextlib.contextmanager

@@ -45,6 +45,10 @@ class TopHalf:
         )
         await self._encode.run(functools.partial(self.codec.warm_up, decoder=False))
 
+    @property
+    def runtime_title(self) -> str:
+        return self._top.runtime_title
+
     def close(self) -> None:
         self._is_closed = True
         self._top.close()

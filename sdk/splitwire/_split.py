@@ -39,6 +39,9 @@ def split(
 
     Raises ModelError, CutError, SpecError, BundleError or UsageError, and then writes nothing.
     """
+    from splitwire_common.extras import require
+
+    require("onnx_ir", extra="splitter")
     from splitwire_splitter.prepare import ModelSource
     from splitwire_splitter.split import split_model
 

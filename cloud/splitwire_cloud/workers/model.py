@@ -85,6 +85,10 @@ class WorkerModel:
             self._open = stack.pop_all()
         release_freed_memory()
 
+    @property
+    def runtime_titles(self) -> list[str]:
+        return [str(runtime) for runtime in (*self._bottoms, self._top) if runtime]
+
     def close(self) -> None:
         self._open.close()
         release_freed_memory()

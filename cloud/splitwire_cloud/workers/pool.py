@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
-import os
 import time
 from collections.abc import AsyncIterator, Callable
 
@@ -15,6 +14,7 @@ from splitwire_cloud.workers.handles import ChildProcess, OwnThreads, Worker, Wo
 from splitwire_common.errors import RuntimeUnavailableError, SplitwireError
 from splitwire_common.event_loop import within
 from splitwire_common.runtimes.base import RuntimeOptions
+from splitwire_common.threads import usable_cores
 
 logger = logging.getLogger(__name__)
 
@@ -130,6 +130,9 @@ class WorkerPool:
         )
         if options.threads or not self._config.workers:
             return options
-        # The server itself needs a core, and MXNet's threads slow to a crawl when one of them has none.
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return dataclasses.replace(options, threads=max(1, (cores - 1) // self.size))
+        return dataclasses.replace(options, threads=default_threads(self.size))
+
+
+def default_threads(workers: int) -> int:
+    """The server itself needs a core, and MXNet's threads slow to a crawl when one of them has none."""
+    return max(1, (usable_cores() - 1) // workers)

@@ -57,9 +57,16 @@ class Runtime(abc.ABC):
         if self.graph_format not in net.graphs:
             reason = net.unsupported.get(self.graph_format, "the bundle has no graph for it")
             raise RuntimeUnavailableError(f"{self.name} cannot run this net: {reason}")
-        self.net = net
+        self.net, self._device_name = net, options.device
         self._is_warm = False
         self._open(net.graphs[self.graph_format], store, options)
+
+    @property
+    def where(self) -> str:
+        return self._device_name
+
+    def __str__(self) -> str:
+        return f"{self.name} on {self.where}"
 
     def run(self, inputs: Tensors) -> dict[str, Array]:
         """Returns new arrays, which later runs leave alone. Raises TensorError or InferenceError."""

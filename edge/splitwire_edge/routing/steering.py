@@ -10,13 +10,10 @@ import time
 from collections.abc import Awaitable, Coroutine, Sequence
 from typing import Any, TypeVar
 
-import cv2
-import numpy as np
-
 from splitwire_common.costs import Cost, link_bytes
 from splitwire_common.errors import BundleMismatchError, FrameTimeoutError, ServerError
 from splitwire_common.routes import RouteOption
-from splitwire_common.tensors import Array
+from splitwire_common.sample_pictures import textured_picture
 from splitwire_common.wire import inference_pb2 as pb
 from splitwire_common.wire import messages
 from splitwire_edge.chains import Chain
@@ -68,7 +65,7 @@ class Steering:
     async def time_the_device(self) -> None:
         """The better of two runs, since the first may load a library."""
         spec = self._version.manifest.spec.input
-        picture = await asyncio.to_thread(_textured_picture, *spec.fixed_size)
+        picture = await asyncio.to_thread(textured_picture, *spec.fixed_size)
         for key, option in {family(option): option for option in reversed(self._options)}.items():
             times_s = []
             for _ in range(2):
@@ -213,12 +210,3 @@ def _edge_s(frame: PreparedFrame, local: Reply | None = None) -> float:
     """Without loading and resizing, which every route needs."""
     locally_ms = sum(messages.timings_from_wire(local.result.timings).values()) if local else 0.0
     return (frame.timings_ms.get("top", 0.0) + frame.timings_ms.get("encode", 0.0) + locally_ms) / 1000
-
-
-def _textured_picture(width: int, height: int) -> Array:
-    """As in a photo, detail weakens as it gets finer. Noise or grey would mislead about the codecs."""
-    generator, picture = np.random.default_rng(0), np.full((height, width, 3), 128, np.float32)
-    for side, strength in ((32, 40), (8, 16), (2, 6)):
-        coarse = generator.standard_normal((height // side + 1, width // side + 1, 3), np.float32)
-        picture += strength * cv2.resize(coarse, (width, height))
-    return picture.clip(0, 255).astype(np.uint8)

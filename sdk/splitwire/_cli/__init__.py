@@ -24,6 +24,7 @@ from splitwire._cli import (
 )
 from splitwire._cli.console import ReportedError, print_error, start_logging
 from splitwire_common.errors import SplitwireError, UsageError
+from splitwire_common.extras import missing_extra
 
 _COMMANDS = {
     "demo": demo,
@@ -78,6 +79,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except SplitwireError as error:
         print_error(str(error))
         return 2 if isinstance(error, UsageError) else 1
+    except ModuleNotFoundError as error:
+        # The splitter's package cannot ask for it as a whole, since planning runs on a device without it.
+        if error.name != "onnx_ir":
+            raise
+        print_error(str(missing_extra(error.name, "splitter")))
+        return 1
     except KeyboardInterrupt:
         return _INTERRUPTED
     except OSError as error:

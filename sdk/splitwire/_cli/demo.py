@@ -22,8 +22,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# Shipped with scikit-image. The first is NASA's, in the public domain; the others are CC0.
-_SAMPLE_PHOTOS = ("astronaut.png", "coffee.png", "chelsea.png")
 _STAGES = {
     "resize": "edge: resize",
     "top": "edge: top net",
@@ -62,9 +60,10 @@ def run(args: argparse.Namespace) -> int:
     from splitwire._cli.drawing import Gallery
     from splitwire._client import Client
     from splitwire_common.detections import Detections
+    from splitwire_common.sample_pictures import SAMPLE_PHOTOS
     from splitwire_edge.sources import list_files, read_frames
 
-    entries = list_files(args.sources or [str(_locate("skimage") / "data" / name) for name in _SAMPLE_PHOTOS])
+    entries = list_files(args.sources or [str(_locate("skimage") / "data" / name) for name in SAMPLE_PHOTOS])
     bundle = args.output / "detr.splitwire"
     manifest = _split_detr(args.weights, bundle)
     print_bundle(describe_bundle(bundle))

@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from splitwire_cloud.workers.calls import FrameTask, Load
 from splitwire_cloud.workers.model import WorkerModel
+from splitwire_cloud.workers.pool import default_threads
 from splitwire_common.bundle import Bundle
 from splitwire_common.codecs import FITTED_PART
 from splitwire_common.codecs.bitstream import History
@@ -25,7 +25,6 @@ from splitwire_edge.fetch import ModelVersion
 from splitwire_edge.prepared import prepare
 from splitwire_edge.routing.runner import RouteRunner
 from splitwire_edge.tensorrt.settings import EngineSettings
-from splitwire_splitter.planning.machine import usable_cores
 from splitwire_splitter.planning.samples import Sample
 
 # A stream's numbers soon take two bytes.
@@ -46,7 +45,7 @@ class Runtimes:
     @property
     def server_threads(self) -> int:
         """By default as many as `serve` gives its one worker."""
-        return self.threads or max(1, usable_cores() - 1)
+        return self.threads or default_threads(workers=1)
 
 
 @dataclass(frozen=True)
@@ -75,16 +74,20 @@ class Bench:
             self._loop = stack.enter_context(contextlib.closing(asyncio.new_event_loop()))
             self._device = RouteRunner(ModelVersion(bundle.name, bundle.digest, self.manifest), options)
             stack.callback(self._device.close)
-            with _chosen_runtimes("splitwire_edge.runtime_choice") as self.edge_runtimes:
-                self._loop.run_until_complete(
-                    self._device.open(bundle, runtimes.edge_runtime, on_edge, settings)
-                )
-            self.cloud_runtimes = stack.enter_context(_chosen_runtimes("splitwire_cloud.runtime_choice"))
+            self._loop.run_until_complete(self._device.open(bundle, runtimes.edge_runtime, on_edge, settings))
             self._server = WorkerModel(
                 Load(bundle.digest, bundle.name, str(bundle.path), runtimes.runtime, in_cloud)
             )
             stack.callback(self._server.close)
             self._open = stack.pop_all()
+
+    @property
+    def edge_runtimes(self) -> list[str]:
+        return [top.runtime_title for top in self._device.tops.values()]
+
+    @property
+    def cloud_runtimes(self) -> list[str]:
+        return self._server.runtime_titles
 
     def close(self) -> None:
         self._open.close()
@@ -140,24 +143,3 @@ class Bench:
             raise messages.error_from_wire(result.error)
         outcome.timings_ms["decode"] += following_ms
         return result, outcome.timings_ms
-
-
-@contextlib.contextmanager
-def _chosen_runtimes(logger_name: str) -> Iterator[list[str]]:
-    """What `auto` chose shows only in its log. This also keeps that from being said once for every net."""
-    logger, chosen = logging.getLogger(logger_name), list[str]()
-
-    def note(record: logging.LogRecord) -> bool:
-        _, found, rest = record.getMessage().rpartition(" net runs in ")
-        if is_new := (where := rest.partition(" (")[0]) not in chosen:
-            chosen.extend([where] if found else [])
-        return is_new and (was_heard or record.levelno > logging.INFO)
-
-    level, was_heard = logger.level, logger.isEnabledFor(logging.INFO)
-    logger.setLevel(logging.INFO)
-    logger.addFilter(note)
-    try:
-        yield chosen
-    finally:
-        logger.removeFilter(note)
-        logger.setLevel(level)

@@ -1,18 +1,14 @@
 """Describes this machine, so that a profile says where it was made."""
 
 import contextlib
-import os
 import platform
 import re
 from importlib.metadata import version
 from pathlib import Path
 
 from splitwire_common.bundle import model_name
+from splitwire_common.threads import usable_cores
 from splitwire_splitter.planning.profile_file import Machine
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def this_machine() -> Machine:

@@ -83,7 +83,9 @@ def measure_profile(
 
 
 def _describe(runtimes: Sequence[str], threads: int | None) -> str:
-    return " and ".join(runtimes) + (f", {threads} thread{'s' * (threads > 1)}" if threads else "")
+    return " and ".join(dict.fromkeys(runtimes)) + (
+        f", {threads} thread{'s' * (threads > 1)}" if threads else ""
+    )
 
 
 def _time(

@@ -7,20 +7,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import cv2
-import numpy as np
-
 from splitwire_common.errors import ImageError
 from splitwire_common.images import load_rgb
 from splitwire_common.manifest import Manifest
+from splitwire_common.sample_pictures import SAMPLE_PHOTOS, textured_picture
 from splitwire_common.tensors import Array
 from splitwire_edge.sources import SourceFrame, is_video, list_files, read_frames
 from splitwire_splitter.planning.profile_file import Source
 
 logger = logging.getLogger(__name__)
 
-# Those of `splitwire demo`, which scikit-image ships.
-_PHOTOS = ("astronaut.png", "coffee.png", "chelsea.png")
 # Every frame goes through every route, so a large model gets fewer.
 _FRAMES, _FRAMES_OF_LARGE_MODEL, _LARGE_MODEL_MACS = 32, 8, 5e9
 
@@ -81,7 +77,7 @@ def choose_samples(manifest: Manifest, sources: Sequence[str] = (), limit: int |
     if not sources:
         if photos := _sample_photos():
             return Samples("photos", len(photos), photos)
-        return Samples("synthetic", 1, made_up=_textured(*manifest.spec.input.fixed_size))
+        return Samples("synthetic", 1, made_up=textured_picture(*manifest.spec.input.fixed_size))
     limit = limit or (_FRAMES_OF_LARGE_MODEL if manifest.total_macs > _LARGE_MODEL_MACS else _FRAMES)
     entries = list_files(sources)
     if all(isinstance(entry, str) and is_video(Path(entry)) for entry in entries):
@@ -96,14 +92,5 @@ def choose_samples(manifest: Manifest, sources: Sequence[str] = (), limit: int |
 def _sample_photos() -> list[str]:
     spec = importlib.util.find_spec("skimage")
     folders = (spec.submodule_search_locations or ()) if spec else ()
-    paths = (Path(folder, "data", name) for folder in folders for name in _PHOTOS)
+    paths = (Path(folder, "data", name) for folder in folders for name in SAMPLE_PHOTOS)
     return [str(path) for path in paths if path.is_file()]
-
-
-def _textured(width: int, height: int) -> Array:
-    """As in a photo, detail weakens as it gets finer. Noise or grey would mislead about the codecs."""
-    generator, picture = np.random.default_rng(0), np.full((height, width, 3), 128, np.float32)
-    for side, strength in ((32, 40), (8, 16), (2, 6)):
-        coarse = generator.standard_normal((height // side + 1, width // side + 1, 3), np.float32)
-        picture += strength * cv2.resize(coarse, (width, height))
-    return picture.clip(0, 255).astype(np.uint8)
