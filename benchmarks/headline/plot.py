@@ -27,11 +27,8 @@ def draw(grids, path):
         fontsize=9,
         columnspacing=1.2,
     )
-    figure.suptitle(
-        f"From frame to boxes at agreement 85; {grids[0]['rtt_ms']:g} ms round trip, "
-        f"an edge {grids[0]['slowdown']:g} times slower",
-        fontsize=10.5,
-    )
+    title = f"From frame to boxes at agreement 85, with {grids[0]['rtt_ms']:g} ms round trip"
+    figure.suptitle(title, fontsize=11)
     figure.savefig(path)
 
 
@@ -51,7 +48,8 @@ def _draw_panel(axes, grid):
         _least_ms(point, lambda row, point=point: row["name"] == point["chosen"]) for point in points
     ]
     axes.plot(speeds, chosen_ms, "o", ms=12, mfc="none", mec="black", label="planner's choice", zorder=4)
-    axes.set(xscale="log", yscale="log", xlabel="Uplink, Mbit/s", title=grid["model"])
+    axes.set(xscale="log", yscale="log", xlabel="Uplink, Mbit/s")
+    axes.set_title(f"{grid['model']}, on an edge {grid['slowdown']:g} times slower", fontsize=10.5)
     axes.set_xticks(speeds, [f"{speed:g}" for speed in speeds])
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter(
