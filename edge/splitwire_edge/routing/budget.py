@@ -5,6 +5,7 @@ import calendar
 import contextlib
 import json
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -28,7 +29,7 @@ class Budget:
         self._limit_bytes, self._path, self._clock = limit_bytes, path, clock
         self._saving = threading.Lock()
         self._month, self._saved_bytes = self._read()
-        # Both only grow, and each has one writer, so counting needs no lock.
+        # Each has one writer, so counting needs no lock.
         self._counted_bytes = self._flushed_bytes = 0.0
         self._reserved_bytes, self._has_warned = 0.0, False
 
@@ -64,7 +65,8 @@ class Budget:
             counted_bytes, (month, saved_bytes) = self._counted_bytes, self._read()
             if month == self._month:
                 saved_bytes = max(saved_bytes, self._saved_bytes)
-            saved_bytes += counted_bytes - self._flushed_bytes
+            # A frame is counted ahead, so its correction may fall into the next month.
+            saved_bytes = max(0.0, saved_bytes + counted_bytes - self._flushed_bytes)
             self._month, self._saved_bytes, self._flushed_bytes = month, saved_bytes, counted_bytes
             record = {"format_version": _FORMAT_VERSION, "month": month, "bytes": round(saved_bytes)}
             try:
@@ -84,8 +86,11 @@ class Budget:
             record = json.loads(self._path.read_bytes())
             if record["format_version"] != _FORMAT_VERSION:
                 raise ValueError(f"its format version is {record['format_version']!r}")
+            time.strptime(record["month"], "%Y-%m")
+            if not 0 <= (saved_bytes := float(record["bytes"])) < math.inf:
+                raise ValueError(f"it counts {saved_bytes} bytes")
             # A device that boots with its clock in the past must not get a fresh month.
-            return (record["month"], float(record["bytes"])) if record["month"] >= month else (month, 0.0)
+            return (record["month"], saved_bytes) if record["month"] >= month else (month, 0.0)
         except (FileNotFoundError, NotADirectoryError):
             return month, 0.0
         except (OSError, ValueError, LookupError, TypeError) as error:

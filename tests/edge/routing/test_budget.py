@@ -1,6 +1,7 @@
 import asyncio
 import calendar
 import json
+import math
 
 import pytest
 
@@ -22,6 +23,10 @@ def spend(budget, size_bytes):
         budget.spend(size_bytes)
 
     asyncio.run(on_a_loop())
+
+
+def record(**changes):
+    return json.dumps({"format_version": 1, "month": "2027-04", "bytes": 0} | changes)
 
 
 @pytest.fixture
@@ -57,7 +62,10 @@ def test_a_clock_that_starts_in_the_past_gets_no_fresh_month(path):
     assert Budget(LIMIT, path, Clock()).spent_bytes == 6000
 
 
-@pytest.mark.parametrize("content", ["", "[]", json.dumps({"format_version": 2, "month": "", "bytes": 0})])
+@pytest.mark.parametrize(
+    "content",
+    ["", "[]", record(format_version=2), record(bytes=math.nan), record(bytes=-1e9), record(month="May")],
+)
 def test_with_a_damaged_file_the_month_so_far_counts_as_spent(path, content, caplog):
     path.write_text(content)
     assert Budget(LIMIT, path, lambda: APRIL + 15 * DAY_S).spent_bytes == LIMIT / 2
