@@ -147,6 +147,8 @@ class Connection:
 
     async def _open(self) -> Pipeline:
         config = self._config
+        if self._pipeline and self._pipeline.routes.runner.local_option:
+            await self._pipeline.drain()
         await self._drop_pipeline()
         self._channel = self._channel or open_channel(config.address, config.credentials, config.keepalive)
         stub = new_stub(self._channel, config.credentials)

@@ -1,10 +1,11 @@
 """The way of a client's frame: the device's work, then the uplink."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable
 
 from splitwire_common.detections import Detections
-from splitwire_common.errors import UsageError
+from splitwire_common.errors import BundleMismatchError, UsageError
 from splitwire_common.preprocess import in_source_pixels
 from splitwire_common.routes import RouteOption
 from splitwire_common.tensors import Array
@@ -26,7 +27,7 @@ class Pipeline:
         self.routes, self.uplink = routes, uplink
         # Frames beyond it wait here, before they cost memory and before their time-out starts.
         self._window = asyncio.Semaphore(window)
-        self._is_closed = False
+        self._window_size, self._is_closed = window, False
 
     @property
     def is_up(self) -> bool:
@@ -63,6 +64,12 @@ class Pipeline:
         assert self.uplink is not None
         return self.uplink.send(message)
 
+    async def drain(self) -> None:
+        """Returns once the frames that have been handed over have ended."""
+        async with contextlib.AsyncExitStack() as places:
+            for _ in range(self._window_size):
+                await places.enter_async_context(self._window)
+
     async def close(self) -> None:
         self._is_closed = True
         if self.uplink:
@@ -82,6 +89,9 @@ class Pipeline:
 
     def _check(self) -> None:
         if self.uplink:
-            self.uplink.check()
+            # The device still has all of the version that the server has replaced.
+            is_replaced = isinstance(self.uplink.failure, BundleMismatchError)
+            if self._is_closed or not (is_replaced and self.routes.runner.local_option):
+                self.uplink.check()
         elif self._is_closed:
             raise UsageError("the client is closed")

@@ -21,7 +21,7 @@ from splitwire_edge import connection
 from splitwire_edge.routing import local
 from tests.assets import asset
 from tests.fitted_support import fitted_square_finder
-from tests.graphs import SIDE, cell_box, scene
+from tests.graphs import SIDE, cell_box, scene, square_finder
 from tests.servers import Relay, free_address, server
 from tests.slow_device import SlowRuntime
 
@@ -193,8 +193,34 @@ def test_auto_works_through_a_restart_of_the_server(squares, caplog):
 
 
 @pytest.mark.usefixtures("slow_device")
+def test_auto_loses_no_frame_to_a_new_version_of_the_model(tmp_path_factory):
+    old, new = (make(tmp_path_factory.mktemp("version")) for make in (square_finder, fitted_square_finder))
+    client = splitwire.Client(address := free_address(), route="auto")
+    with server(old, listen=address):
+        (camera := Camera(client)).until(is_remote)
+    with server(new, listen=address), client:
+        camera.until(lambda found: found.route == "fitted", 1)
+
+
+@pytest.mark.usefixtures("slow_device")
+def test_auto_leaves_a_route_whose_frames_are_too_large_for_the_server(squares, caplog):
+    noise = np.random.default_rng(0).integers(0, 256, (SIDE, SIDE, 3), np.uint8)
+    with (
+        server(squares, max_message_bytes=2500) as address,
+        splitwire.Client(address, bundle=squares, route="auto") as client,
+    ):
+        for found in itertools.islice(client.stream(itertools.repeat(noise)), 200):
+            assert found.route == "local"
+            if "auto avoids" in caplog.text:
+                break
+        # It is small enough, but the route stays set aside.
+        assert client.detect(scene(red=1)).route == "local"
+    assert caplog.text.count("auto avoids the route image:png: the encoded frame has") == 1
+
+
+@pytest.mark.usefixtures("slow_device")
 @pytest.mark.parametrize(("floor", "levels"), [(None, {4, 5}), (90, {5}), (100, set())])
-def test_auto_stays_above_its_floor(fitted_server, floor, levels):
+def test_auto_stays_above_its_floor(fitted_server, floor, levels, caplog):
     # So slow that each byte counts.
     with (
         Relay(fitted_server, 200_000) as relay,
@@ -204,15 +230,17 @@ def test_auto_stays_above_its_floor(fitted_server, floor, levels):
     used = {found.level for found in camera.seen if found.route == "fitted"}
     assert used <= levels
     assert bool(used) == bool(levels)
+    assert ("minimum agreement of 100 (the best has 95)" in caplog.text) == (not levels)
 
 
 @pytest.mark.usefixtures("slow_device")
-def test_auto_keeps_to_its_budget_across_clients(fitted_server, cache_dir, monkeypatch):
+def test_auto_keeps_to_its_budget_across_clients(fitted_server, cache_dir, monkeypatch, caplog):
     # On the first day of a month, a thirty-first of it is due.
     monkeypatch.setattr(connection, "Budget", functools.partial(connection.Budget, clock=lambda: 0))
     with splitwire.Client(fitted_server, route="auto", monthly_budget_mb=0.3) as client:
         (camera := Camera(client)).until(is_remote, 1)
         camera.until(is_local, 8)
+    assert caplog.text.count("the monthly budget's share so far is nearly used up") == 1
     spent_bytes = json.loads((cache_dir / "budget.json").read_text())["bytes"]
     assert sum(found.wire_bytes for found in camera.seen) < spent_bytes <= 300_000 / 31
     with splitwire.Client(fitted_server, route="auto", monthly_budget_mb=31 * spent_bytes / 1e6) as client:

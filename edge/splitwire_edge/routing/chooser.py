@@ -1,20 +1,25 @@
 """Picks each frame's route from the estimates, and is slow to change its mind."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from splitwire_common.costs import LinkSpeed, link_bytes
+from splitwire_common.limits import MEGABYTE
 from splitwire_common.routes import RouteOption
 from splitwire_edge.routing.budget import Budget
 from splitwire_edge.routing.cost_estimate import CostEstimate
 from splitwire_edge.routing.link_estimate import REACH, LinkEstimate
+
+logger = logging.getLogger(__name__)
 
 # Another route takes over once it has been this much faster for this long, or at once if it is far faster.
 _MARGIN, _HOLD_S, _FAR = 1.1, 1.0, 1.5
 # Of routes that are this close in time, the most faithful one wins.
 _TIE = 1.03
 _SMALLEST_PROBE_BYTES = 2048
+_SET_ASIDE_S, _BUDGET_WARNING_INTERVAL_S = 300.0, 86_400.0
 
 
 @dataclass(frozen=True)
@@ -35,9 +40,11 @@ class Chooser:
         self._remote = [option for option in options if option.kind != "local"]
         self.current: RouteOption | None = None
         self._beaten_since: float | None = None
+        self._set_aside_until: dict[RouteOption, float] = {}
+        self._warned_at = -math.inf
 
     def choose(self, now: float, is_chained: bool, is_reachable: bool) -> Choice:
-        costs = {option: self._costs.cost(now, option, is_chained) for option in self._affordable()}
+        costs = {option: self._costs.cost(now, option, is_chained) for option in self._usable(now)}
         # What has been shown, what the latest messages suggest, and what a perfect link would give.
         shown, hoped, at_best = (dict[RouteOption, float]() for _ in range(3))
         for option, cost in costs.items():
@@ -63,12 +70,18 @@ class Chooser:
             chosen, wants_ping=any(_MARGIN * cost.edge_s < shown[chosen] for cost in costs.values())
         )
 
+    def set_aside(self, now: float, option: RouteOption) -> bool:
+        """For some minutes, since the scene or the server may change. Returns whether that is news."""
+        is_news = self._set_aside_until.get(option, now) <= now
+        self._set_aside_until[option] = now + _SET_ASIDE_S
+        return is_news
+
     def _with_probe(self, option: RouteOption, size_bytes: int) -> Choice:
         is_affordable = not self._budget or self._budget.affords(link_bytes(size_bytes), is_in_use=True)
         return Choice(option, size_bytes if is_affordable else 0, wants_ping=is_affordable)
 
-    def _affordable(self) -> list[RouteOption]:
-        remote = [
+    def _usable(self, now: float) -> list[RouteOption]:
+        affordable = [
             option
             for option in self._remote
             if not self._budget
@@ -76,7 +89,16 @@ class Chooser:
                 link_bytes(self._costs.standalone_bytes(option)), is_in_use=option == self.current
             )
         ]
-        return [*remote, self._local] if self._local else remote
+        is_short = not affordable or (self.current in self._remote and self.current not in affordable)
+        if self._budget and is_short and now - self._warned_at >= _BUDGET_WARNING_INTERVAL_S:
+            self._warned_at = now
+            logger.warning(
+                "the monthly budget's share so far is nearly used up (%.1f MB are spent), so auto takes "
+                "smaller routes or runs on the device. Raise monthly_budget_mb, or send fewer frames.",
+                self._budget.spent_bytes / MEGABYTE,
+            )
+        remote = [option for option in affordable if self._set_aside_until.get(option, now) <= now]
+        return [*remote, self._local] if self._local else remote or affordable
 
     def _settle(self, now: float, latencies_s: dict[RouteOption, float]) -> RouteOption:
         fastest_s, current = min(latencies_s.values()), self.current

@@ -72,10 +72,19 @@ class RoutePolicy:
                 "the bundle is not calibrated, so auto knows the agreement of no compressed route, and "
                 "chooses between a lossless picture and the device. Split the model with --calibrate."
             )
+        options = route_options(manifest)
+        compressed = [option.agreement for option in options if option.wire_bytes and option.agreement]
+        if compressed and max(compressed) < self.floor:
+            logger.warning(
+                "no compressed route reaches the minimum agreement of %g (the best has %g), so auto chooses "
+                "between a lossless picture and the device",
+                self.floor,
+                max(compressed),
+            )
         # A lossless split sends more than a lossless picture, and costs the device more.
         return [
             option
-            for option in route_options(manifest)
+            for option in options
             if option.agreement is not None
             and option.agreement >= self.floor
             and (option.kind != "split" or option.level)

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 from splitwire_common.costs import Cost, link_bytes
-from splitwire_common.errors import BundleMismatchError, FrameTimeoutError, ServerError
+from splitwire_common.errors import BundleMismatchError, FrameTimeoutError, FrameTooLargeError, ServerError
 from splitwire_common.routes import RouteOption
 from splitwire_common.sample_pictures import textured_picture
 from splitwire_common.wire import inference_pb2 as pb
@@ -123,7 +123,12 @@ class Steering:
         patience_s = self._patience_s(cost)
 
         async def send() -> Reply:
-            reply = await self._timed(sender.send(outgoing), cost.wire_bytes, patience_s)
+            try:
+                reply = await self._timed(sender.send(outgoing), cost.wire_bytes, patience_s)
+            except FrameTooLargeError as error:
+                if self._chooser.set_aside(time.monotonic(), option):
+                    logger.warning("%s: auto avoids the route %s: %s", self._version.name, option.name, error)
+                raise
             if not reply.result.HasField("error"):
                 now, server_ms = time.monotonic(), messages.timings_from_wire(reply.result.timings)
                 self._costs.add_queue(now, server_ms.pop("queue") / 1000)
@@ -135,9 +140,9 @@ class Steering:
         if not self._runner.local_option:
             return await send()
         await asyncio.wait([sending := self._start(send())], timeout=patience_s)
-        if not sending.done() or sending.cancelled() or isinstance(sending.exception(), UNREACHED):
+        if not sending.done() or sending.cancelled():
             return None
-        return sending.result()
+        return None if isinstance(sending.exception(), (*UNREACHED, FrameTooLargeError)) else sending.result()
 
     async def _probe(self, size_bytes: int, sender: Sender) -> None:
         async def send(size_bytes: int) -> None:
@@ -168,6 +173,9 @@ class Steering:
         except UNREACHED:
             self._link.forget_speed()
             self._probed_at = min(self._probed_at, time.monotonic() - _PROBE_INTERVAL_S / 2)
+            raise
+        except FrameTooLargeError:
+            self._spend(-link_bytes(most_bytes))  # It has not left the device.
             raise
         finally:
             del self._under_way[mark]
