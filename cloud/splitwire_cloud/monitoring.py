@@ -77,6 +77,8 @@ def monitoring(address: str, replica: Replica) -> Iterator[None]:
         elif replica.scheduler.pool.is_beyond_repair:
             # A proxy leaves open connections alone, so only a restart moves their edges elsewhere.
             return 503, b"no worker starts\n"
+        elif replica.has_failed:
+            return 503, b"a part of the server has failed\n"
         elif time.monotonic() - replica.alive_at < _STUCK_S:
             return (200, b"ok\n") if path == "/live" or replica.is_ready else (503, b"not ready\n")
         return 503, b"stuck\n"

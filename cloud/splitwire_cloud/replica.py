@@ -36,7 +36,7 @@ class Replica:
         self._shared = Shared(self.scheduler, self.devices, self.metrics, config.max_history_bytes)
         self.models: dict[str, ServedModel] = {}
         self.streams: set[Stream] = set()
-        self.is_listening = self.is_draining = False
+        self.is_listening = self.is_draining = self.has_failed = False
         self.alive_at = time.monotonic()
 
     @property

@@ -43,7 +43,7 @@ async def serving(paths: Sequence[Path], config: ServerConfig) -> AsyncIterator[
     async with contextlib.AsyncExitStack() as cleanup:
         replica = Replica(paths, config)
         cleanup.push_async_callback(replica.close)
-        await cleanup.enter_async_context(_running(replica.keep_up()))
+        await cleanup.enter_async_context(_running(replica, replica.keep_up()))
         if config.metrics_listen:
             cleanup.enter_context(monitoring(config.metrics_listen, replica))
         await replica.repository.open()
@@ -58,11 +58,13 @@ async def serving(paths: Sequence[Path], config: ServerConfig) -> AsyncIterator[
         address = _bind(server, config.listen, replica.security.credentials)
         replica.is_listening = True
         await _publish(replica, readiness)
-        await cleanup.enter_async_context(_running(_keep_publishing(replica, readiness)))
-        await cleanup.enter_async_context(_running(replica.security.watch(replica.end_revoked_streams)))
+        await cleanup.enter_async_context(_running(replica, _keep_publishing(replica, readiness)))
+        await cleanup.enter_async_context(
+            _running(replica, replica.security.watch(replica.end_revoked_streams))
+        )
         await server.start()
         cleanup.push_async_callback(_drain, server, replica)
-        await cleanup.enter_async_context(_running(replica.repository.watch()))
+        await cleanup.enter_async_context(_running(replica, replica.repository.watch()))
         logger.info("serving %s on %s", ", ".join(replica.repository.defaults()) or "no model yet", address)
         yield address
 
@@ -117,10 +119,11 @@ async def _drain(server: grpc.aio.Server, replica: Replica) -> None:
 
 
 @contextlib.asynccontextmanager
-async def _running(chore: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+async def _running(replica: Replica, chore: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
     def check(task: asyncio.Task[None]) -> None:
         if not task.cancelled() and task.exception():
             logger.critical("a part of the server has failed; restart it", exc_info=task.exception())
+            replica.has_failed = True
 
     task = asyncio.create_task(chore)
     task.add_done_callback(check)

@@ -9,6 +9,7 @@ import pytest
 
 from splitwire import _loop
 from splitwire_cloud import monitoring
+from splitwire_cloud.repository import Repository
 from splitwire_common.errors import ListenError
 from splitwire_common.wire import inference_pb2 as pb
 from tests.cloud.support import TIMEOUT_S, frame
@@ -64,6 +65,13 @@ def test_the_probes_fail_while_the_event_loop_is_stuck(serve, monkeypatch):
     finally:
         released.set()
     wait_until(lambda: site.probe("live") == site.probe("ready") == 200)
+
+
+def test_the_probes_fail_once_the_repository_is_no_longer_watched(serve, monkeypatch):
+    site = serve()
+    assert site.probe("live") == 200
+    monkeypatch.setattr(Repository, "_refresh", lambda *arguments, **options: 1 / 0)
+    wait_until(lambda: site.probe("live") == site.probe("ready") == 503)
 
 
 def test_a_taken_metrics_port_is_named(squares):
