@@ -62,7 +62,7 @@ def make_bundle(name, folder):
             shutil.move(Path(demo) / bundle.name, bundle)
     else:
         model, photos = ASSETS / "models/onnx/yolox-nano/yolox_nano.onnx", _photo_folder("train")
-        options = ["--preset", "yolox", "--calibrate", photos, "-o", bundle]
+        options = ["--preset", "yolox", "--calibrate", photos, "--cuts", "2", "-o", bundle]
         subprocess.run([*command, "split", model, *options], check=True, stdout=subprocess.DEVNULL)
     return bundle
 
