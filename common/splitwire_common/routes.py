@@ -107,6 +107,11 @@ def local_obstacle(manifest: Manifest) -> str:
     return f"ONNX Runtime cannot run its bottom net ({bottom.unsupported.get(ONNX, 'it has no graph')})"
 
 
+def raw_reply_bytes(manifest: Manifest) -> int:
+    """Of the model's outputs, without those whose size depends on the data."""
+    return sum(output.nbytes for output in manifest.cuts[0].bottom.outputs if output.is_static)
+
+
 def picture_name(setting: ImageSetting) -> str:
     if setting == LOSSLESS_PICTURE:
         return "image:png"

@@ -21,7 +21,7 @@ from splitwire_edge import connection
 from splitwire_edge.routing import local
 from tests.assets import asset
 from tests.fitted_support import fitted_square_finder
-from tests.graphs import SIDE, cell_box, scene, square_finder
+from tests.graphs import SIDE, cell_box, save_model, scene, split_raw, square_finder
 from tests.servers import Relay, free_address, server
 from tests.slow_device import SlowRuntime
 
@@ -246,6 +246,18 @@ def test_auto_keeps_to_its_budget_across_clients(fitted_server, cache_dir, monke
     with splitwire.Client(fitted_server, route="auto", monthly_budget_mb=31 * spent_bytes / 1e6) as client:
         assert {found.route for found in client.stream([scene(red=1)] * 6)} == {"local"}
     assert json.loads((cache_dir / "budget.json").read_text())["bytes"] == spent_bytes
+
+
+@pytest.mark.usefixtures("slow_device")
+def test_a_budget_leaves_room_for_raw_outputs(tmp_path, cache_dir, monkeypatch):
+    monkeypatch.setattr(connection, "Budget", functools.partial(connection.Budget, clock=lambda: 0))
+    text = "g (float[1,3,8,8] x) => (float[1,400,8,8] y) { a = Conv(x, v)  b = Relu(a)  y = Conv(b, w) }"
+    bundle = split_raw(save_model(tmp_path / "raw.onnx", text, v=(4, 3, 1, 1), w=(400, 4, 1, 1)), "b")
+    # The day's share is 50 kB, and one answer has 102.
+    with server(bundle) as address, splitwire.Client(address, route="auto", monthly_budget_mb=1.55) as client:
+        for _ in range(6):
+            assert client.infer(scene(red=1))["y"].shape == (1, 400, 8, 8)
+    assert json.loads((cache_dir / "budget.json").read_text())["bytes"] <= 50_000
 
 
 def test_the_async_client_and_detect_take_a_route(fitted_server, cli, tmp_path):

@@ -43,8 +43,9 @@ class Chooser:
         self._set_aside_until: dict[RouteOption, float] = {}
         self._warned_at = -math.inf
 
-    def choose(self, now: float, is_chained: bool, is_reachable: bool) -> Choice:
-        costs = {option: self._costs.cost(now, option, is_chained) for option in self._usable(now)}
+    def choose(self, now: float, is_chained: bool, is_reachable: bool, raw_bytes: int = 0) -> Choice:
+        """`raw_bytes` come back in place of detections."""
+        costs = {option: self._costs.cost(now, option, is_chained) for option in self._usable(now, raw_bytes)}
         # What has been shown, what the latest messages suggest, and what a perfect link would give.
         shown, hoped, at_best = (dict[RouteOption, float]() for _ in range(3))
         for option, cost in costs.items():
@@ -80,13 +81,13 @@ class Chooser:
         is_affordable = not self._budget or self._budget.affords(link_bytes(size_bytes), is_in_use=True)
         return Choice(option, size_bytes if is_affordable else 0, wants_ping=is_affordable)
 
-    def _usable(self, now: float) -> list[RouteOption]:
+    def _usable(self, now: float, raw_bytes: int) -> list[RouteOption]:
         affordable = [
             option
             for option in self._remote
             if not self._budget
             or self._budget.affords(
-                link_bytes(self._costs.standalone_bytes(option)), is_in_use=option == self.current
+                link_bytes(self._costs.standalone_bytes(option) + raw_bytes), is_in_use=option == self.current
             )
         ]
         is_short = not affordable or (self.current in self._remote and self.current not in affordable)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from splitwire_common.costs import Cost, link_bytes
 from splitwire_common.errors import BundleMismatchError, FrameTimeoutError, FrameTooLargeError, ServerError
-from splitwire_common.routes import RouteOption
+from splitwire_common.routes import RouteOption, raw_reply_bytes
 from splitwire_common.sample_pictures import textured_picture
 from splitwire_common.wire import inference_pb2 as pb
 from splitwire_common.wire import messages
@@ -86,11 +86,12 @@ class Steering:
     async def serve(
         self, frame: PreparedFrame, wishes: pb.Frame, chain: Chain | None, sender: Sender
     ) -> tuple[RouteOption, Reply]:
-        option, local = self._choose(chain is not None, sender), self._runner.local_option
+        raw_bytes = raw_reply_bytes(self._version.manifest) if wishes.raw else 0
+        option, local = self._choose(chain is not None, sender, raw_bytes), self._runner.local_option
         if option.kind != "local":
             # Its own timings, since a chain's frame may yet be encoded after the device has answered it.
             sent = dataclasses.replace(frame, timings_ms=dict(frame.timings_ms))
-            with self._reserving(self._costs.standalone_bytes(option)):
+            with self._reserving(self._costs.standalone_bytes(option) + raw_bytes):
                 outgoing = await self._runner.outgoing(option, sent, wishes, chain)
                 reply = await self._reply_in_time(outgoing, sent, sender)
             if reply:
@@ -101,10 +102,10 @@ class Steering:
         self._costs.add_edge(time.monotonic(), local, _edge_s(frame, reply))
         return local, reply
 
-    def _choose(self, is_chained: bool, sender: Sender) -> RouteOption:
+    def _choose(self, is_chained: bool, sender: Sender, raw_bytes: int) -> RouteOption:
         now, before = time.monotonic(), self._chooser.current
         is_open = sender.is_up and not self.overdue_s
-        choice = self._chooser.choose(now, is_chained, is_open)
+        choice = self._chooser.choose(now, is_chained, is_open, raw_bytes)
         if choice.option != before:
             speed = self._link.speed if is_open else None
             link = f"at about {speed.bits_per_s / 1e6:.3g} Mbit/s" if speed else "until the link has answered"

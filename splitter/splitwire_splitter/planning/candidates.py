@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from splitwire_common.costs import Cost, LinkSpeed, link_bytes
 from splitwire_common.limits import DEFAULT_MAX_MESSAGE_BYTES
 from splitwire_common.manifest import Manifest
-from splitwire_common.routes import Kind, RouteOption, local_obstacle, option_named
+from splitwire_common.routes import Kind, RouteOption, local_obstacle, option_named, raw_reply_bytes
 from splitwire_splitter.planning.offers import is_exact, offered_options
 from splitwire_splitter.planning.profile_file import Figures, Profile, Stage
 
@@ -179,5 +179,9 @@ def _basis_notes(manifest: Manifest, candidates: Sequence[Candidate]) -> list[st
     if not any(route.fit for route in manifest.routes) and manifest.spec.head:
         notes.append("The bundle has no fitted codec, so its splits are large. `split --calibrate` fits one.")
     if manifest.spec.head is None:
-        notes.append("The model has no head, so its raw outputs come back. Their way down is not counted.")
+        size = f", {raw_bytes:,} bytes a frame" if (raw_bytes := raw_reply_bytes(manifest)) else ""
+        notes.append(
+            f"The model has no head, so its raw outputs come back{size}. Their way down is counted in "
+            "neither the latency nor the volume."
+        )
     return notes

@@ -132,6 +132,7 @@ def test_a_model_without_a_head_gets_the_exact_routes(cli, tmp_path):
         "local": 100,
     }
     assert "without a head" in notes
+    assert "its raw outputs come back, 512 bytes a frame" in notes
 
 
 def test_frames_that_cannot_be_read_leave_no_profile(cli, squares, tmp_path):
