@@ -271,3 +271,6 @@ def test_the_async_client_and_detect_take_a_route(fitted_server, cli, tmp_path):
     assert status == 0
     assert lines[0].endswith("bytes sent as image:jpeg-90")
     assert cli("detect", photo, "--server", fitted_server, "--min-agreement", "90")[0] == 2
+    auto = ("detect", photo, "--server", fitted_server, "--route", "auto", "--min-agreement")
+    assert cli(*auto, "90%")[0] == 0
+    assert "write 90" in cli(*auto, "0.9")[2]

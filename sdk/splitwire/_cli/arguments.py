@@ -3,8 +3,9 @@
 import argparse
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from splitwire_common.errors import UsageError
 
@@ -34,6 +35,20 @@ def seconds(text: str) -> float:
     if not re.fullmatch(r"[0-9]{0,6}\.?[0-9]+", text) or not 0 < float(text) < 1e6:
         raise argparse.ArgumentTypeError(f"expected a number of seconds above 0, such as 2.5, not {text!r}")
     return float(text)
+
+
+def quantity(parser: str, *arguments: Any) -> Callable[[str], float]:
+    """`parser` names a function of the planner's units, which loads on first use."""
+
+    def parse(text: str) -> float:
+        from splitwire_splitter.planning import units
+
+        try:
+            return float(getattr(units, parser)(text, *arguments))
+        except UsageError as error:
+            raise argparse.ArgumentTypeError(str(error)) from error
+
+    return parse
 
 
 def input_size(text: str) -> tuple[int, int]:

@@ -11,6 +11,7 @@ from splitwire._cli.arguments import (
     credentials_from,
     fraction,
     positive_integer,
+    quantity,
     seconds,
 )
 from splitwire._cli.console import progress_bar
@@ -34,7 +35,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--route", metavar="NAME", help="auto, split, image, local, or a name from `plan` (default: split)"
     )
     parser.add_argument(
-        "--min-agreement", type=float, metavar="POINTS", help="the floor of --route auto (default: 85)"
+        "--min-agreement",
+        type=quantity("agreement"),
+        metavar="POINTS",
+        help="the floor of --route auto (default: 85)",
     )
     parser.add_argument(
         "--codec", choices=("lossless", "int8", "fitted"), help="(default: the bundle's best)"

@@ -3,10 +3,10 @@
 import argparse
 import json
 import textwrap
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from splitwire._cli.arguments import quantity
 from splitwire._cli.console import print_table, printable, progress_bar
 from splitwire._cli.profile import add_measuring_arguments, check_output, measuring_from
 from splitwire_common.errors import UsageError
@@ -24,17 +24,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("bundle", type=Path, metavar="BUNDLE")
     add(
         "--bandwidth",
-        type=_unit("bits_per_s"),
+        type=quantity("bits_per_s"),
         required=True,
         metavar="RATE",
         help="of the way up, such as 1Mbit or 500k",
     )
-    add("--rtt", type=_unit("duration_s"), default="50ms", metavar="TIME", help="round trip (default: 50ms)")
+    add(
+        "--rtt",
+        type=quantity("duration_s"),
+        default="50ms",
+        metavar="TIME",
+        help="round trip (default: 50ms)",
+    )
     edge = parser.add_mutually_exclusive_group().add_argument
     edge("--edge-profile", type=Path, metavar="FILE", help="from `splitwire profile` on the device")
     edge(
         "--edge-slowdown",
-        type=_unit("positive", "10", ("x", "\N{MULTIPLICATION SIGN}")),
+        type=quantity("positive", "10", ("x", "\N{MULTIPLICATION SIGN}")),
         metavar="N",
         help="the device is N times slower than this machine",
     )
@@ -47,18 +53,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--fps",
-        type=_unit("positive", "5", ("fps", "hz")),
+        type=quantity("positive", "5", ("fps", "hz")),
         metavar="N",
         help="the frames a second that a camera sends, for the monthly volume (default: 5)",
     )
     add("--json", action="store_true", help="print one JSON object")
     add("--report", type=Path, metavar="FILE.html", help="write a page with charts")
     add = parser.add_argument_group("limits").add_argument
-    add("--min-agreement", type=_unit("agreement"), metavar="A", help="with the unsplit model (default: 85)")
+    add(
+        "--min-agreement",
+        type=quantity("agreement"),
+        metavar="A",
+        help="with the unsplit model (default: 85)",
+    )
     add("--without", type=_kinds, action="extend", metavar="KINDS", help="some of split,image,local")
-    add("--max-latency", type=_unit("duration_s"), metavar="TIME", help="such as 200ms")
-    add("--min-fps", type=_unit("positive", "10", ("fps", "hz")), metavar="N", help="that a stream sustains")
-    add("--max-gb-per-month", type=_unit("positive", "50", ("gb",)), metavar="GB", help="at --fps")
+    add("--max-latency", type=quantity("duration_s"), metavar="TIME", help="such as 200ms")
+    add(
+        "--min-fps",
+        type=quantity("positive", "10", ("fps", "hz")),
+        metavar="N",
+        help="that a stream sustains",
+    )
+    add("--max-gb-per-month", type=quantity("positive", "50", ("gb",)), metavar="GB", help="at --fps")
     add_measuring_arguments(parser)
 
 
@@ -98,18 +114,6 @@ def run(args: argparse.Namespace) -> int:
             else:
                 _print(plan)
     return 0
-
-
-def _unit(parser: str, *arguments: Any) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        from splitwire_splitter.planning import units
-
-        try:
-            return float(getattr(units, parser)(text, *arguments))
-        except UsageError as error:
-            raise argparse.ArgumentTypeError(str(error)) from error
-
-    return parse
 
 
 def _kinds(text: str) -> list[str]:
