@@ -65,7 +65,8 @@ class RawTensors:
         manifest = bundle.manifest
         self._spec, route = manifest.spec.input, manifest.routes[manifest.route_index("lossless")]
         self._top = OnnxRuntime(route.top, bundle, RuntimeOptions(threads=1))
-        self._client = triton.InferenceServerClient(link.tensors)
+        patient = triton.KeepAliveOptions(keepalive_timeout_ms=600_000)
+        self._client = triton.InferenceServerClient(link.tensors, keepalive_options=patient)
         self.close = self._client.close
 
     def detect(self, rgb):

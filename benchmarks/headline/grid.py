@@ -80,8 +80,8 @@ class _Grid:
                     started_at = time.perf_counter()
                     self._contenders[name].detect(rgb)
                     cells[name].latencies_s.append(time.perf_counter() - started_at)
-                if name != RAW and number % 2 == 0:
-                    self.planner.time(name, mbit_per_s)
+                if name != RAW:
+                    self.planner.time(name, mbit_per_s, number)
         for name, cell in cells.items():
             if not cell.timed_out and cell.fps is None:
                 with _noting_timeout(cell):

@@ -3,8 +3,6 @@
 They come from the code of `splitwire profile`, which as one command would meet the machine at another speed.
 """
 
-import itertools
-
 from benchmarks.headline import slow_edge
 from benchmarks.headline.link import RTT_S
 from benchmarks.headline.tuning import FLOOR
@@ -32,7 +30,7 @@ class Planner:
     def __init__(self, bundle, calibration_photos, tuned):
         """`tuned` are the rivals' options. It predicts their latency, but chooses among the bundle's own."""
         self._bundle, self._tuned = bundle, tuned
-        self._samples = itertools.cycle(map(Sample, calibration_photos))
+        self._samples = list(map(Sample, calibration_photos))
         offered = offered_options(bundle.manifest)
         self._bench = _SlowEdgeBench(
             bundle, offered, Runtimes("onnxruntime", "fp32", "onnxruntime", "cpu", 1), no_progress
@@ -43,11 +41,12 @@ class Planner:
         # The link at the time, the option, and the trip.
         self._trips = []
         for name in self.choices:
-            self._bench.serve(option_named(bundle.manifest, name), next(self._samples))
+            self._bench.serve(option_named(bundle.manifest, name), self._samples[0])
 
-    def time(self, name, mbit_per_s=None):
+    def time(self, name, mbit_per_s=None, photo=0):
+        """Every route meets the same photos, since the time to encode one depends on its detail."""
         option = option_named(self._bundle.manifest, name)
-        self._trips.append((mbit_per_s, option, self._bench.serve(option, next(self._samples))))
+        self._trips.append((mbit_per_s, option, self._bench.serve(option, self._samples[photo])))
 
     def choose(self, mbit_per_s):
         """From all times so far."""

@@ -81,7 +81,10 @@ class Model(service_pb2_grpc.GRPCInferenceServiceServicer):
 def main(path, host):
     cv2.setNumThreads(1)
     model = Model(Bundle(path))
-    server = grpc.server(ThreadPoolExecutor(1), options=[("grpc.max_receive_message_length", -1)])
+    # On a slow link, the answer to a ping waits behind a whole tensor.
+    patience = ("keepalive_timeout_ms", "http2.ping_timeout_ms", "http2.settings_timeout")
+    options = [("grpc.max_receive_message_length", -1), *((f"grpc.{key}", 600_000) for key in patience)]
+    server = grpc.server(ThreadPoolExecutor(1), options=options)
     service_pb2_grpc.add_GRPCInferenceServiceServicer_to_server(model, server)
     port = server.add_insecure_port(f"{host}:0")
     server.start()
