@@ -11,8 +11,8 @@ from splitwire_common.routes import RouteOption
 
 # What a route did so long ago no longer keeps it from another try.
 _MEMORY_S = 300.0
-# Of a key frame's bytes. It is hopeful, since only trying shows what prediction saves.
-_PREDICTED_SHARE = 0.5
+# Of a key frame's bytes. It hopes for a fixed camera, since only trying shows what prediction saves.
+_PREDICTED_SHARE = 0.2
 _LOSSLESS_PICTURE_SHARE = 0.5
 
 

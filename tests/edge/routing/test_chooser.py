@@ -28,15 +28,17 @@ class Simulation:
         self.costs.first_edge_s = {family(option): EDGE_S[option] for option in options}
         self.chooser = Chooser(options, self.costs, self.link, budget)
         self.now, self.probed_bytes, self.queue_s, self.scene = 0.0, 0, 0.0, 1.0
+        # What prediction leaves of a split's bytes, or None for unrelated frames.
+        self.predicted_share = None
         self._noise, self._burst_bytes, self._random = noise, burst_bytes, random.Random(0)
 
         self._next_ping_at = 0.0
 
     def run(self, bits_per_s, seconds):
         """The route of each frame."""
-        routes, end = [], self.now + seconds
+        routes, end, is_video = [], self.now + seconds, self.predicted_share is not None
         while self.now < end:
-            choice = self.chooser.choose(self.now, False, bits_per_s > 0)
+            choice = self.chooser.choose(self.now, is_video, bits_per_s > 0)
             if choice.wants_ping and bits_per_s and self.now >= self._next_ping_at:
                 self._send(0, bits_per_s, 0)
                 self._next_ping_at = self.now + 4
@@ -48,8 +50,11 @@ class Simulation:
             self.now += (edge_s := self._noisy(EDGE_S[option]))
             self.costs.add_edge(self.now, option, edge_s)
             if option != LOCAL:
-                self._send(size := self.scene * option.wire_bytes, bits_per_s, CLOUD_S + self.queue_s)
-                self.costs.add_sent(self.now, option, False, size, CLOUD_S)
+                is_chained = is_video and option.kind == "split"
+                is_predicted = is_chained and routes[-2:-1] in ([COARSE], [FINE])
+                size = self.scene * option.wire_bytes * (self.predicted_share if is_predicted else 1)
+                self._send(size, bits_per_s, CLOUD_S + self.queue_s)
+                self.costs.add_sent(self.now, option, is_chained, size, CLOUD_S)
                 self.costs.add_queue(self.now, self.queue_s)
         return routes
 
@@ -145,3 +150,10 @@ def test_a_message_is_not_charged_for_its_wait_behind_another():
     for n in (1, 2, 3, 4):
         link.add(1 + (trip_s := RTT_S + n * each_s + CLOUD_S), 10_000, trip_s, CLOUD_S)
     assert (link.speed.bits_per_s, link.speed.rtt_s) == pytest.approx((MBIT, RTT_S))
+
+
+@pytest.mark.parametrize(("predicted_share", "best"), [(0.15, COARSE), (1.0, LOCAL)])
+def test_it_tries_video_mode_on_a_link_too_slow_for_key_frames(simulate, predicted_share, best):
+    simulation = simulate()
+    simulation.predicted_share = predicted_share
+    assert simulation.settled(0.05 * MBIT) == {best}
