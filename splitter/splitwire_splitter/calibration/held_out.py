@@ -32,9 +32,9 @@ _Outcome: TypeAlias = tuple[dict[str, bytes] | pb.Picture, Detections]
 # 85 to 90. Detectors mind chroma, so most settings keep all of it.
 _UPLOADS = (
     *(ImageSetting("jpeg", quality) for quality in (60, 75)),
-    *(ImageSetting("jpeg", quality, chroma="444") for quality in (50, 62, 74, 85, 95)),
+    *(ImageSetting("jpeg", quality, chroma="444") for quality in (50, 62, 74, 85, 90, 95)),
     *(ImageSetting("webp", quality) for quality in (70, 82, 92)),
-    *(ImageSetting("avif", quality, chroma="444") for quality in (46, 53, 60, 68, 88)),
+    *(ImageSetting("avif", quality, chroma="444") for quality in (46, 53, 60, 68, 80, 88)),
 )
 
 
