@@ -2,7 +2,7 @@
 
 import socket
 from pathlib import Path
-from typing import Annotated, Literal, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Literal, TypeAlias
 
 from pydantic import ConfigDict, Field, SecretStr
 
@@ -19,7 +19,9 @@ from splitwire_edge.daemon.config_values import (
     Server,
     on_or_off,
 )
-from splitwire_edge.routing.policy import RoutePolicy
+
+if TYPE_CHECKING:
+    from splitwire_edge.routing.policy import RoutePolicy
 
 Seconds: TypeAlias = Annotated[float, Field(gt=0, lt=1e6), Number]
 Megabytes: TypeAlias = Annotated[float, Field(ge=1, le=1e6), Number]
@@ -146,6 +148,9 @@ class Config(Table):
     listen: Annotated[str | Literal[False] | None, Listen] = None
 
     @property
-    def policy(self) -> RoutePolicy:
+    def policy(self) -> "RoutePolicy":
+        # Routes load the image libraries.
+        from splitwire_edge.routing.policy import RoutePolicy
+
         is_local = self.outage == "local"
         return RoutePolicy(self.route, self.codec, self.min_agreement, self.monthly_budget_mb, is_local)
