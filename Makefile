@@ -1,7 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+# Without cached bytecode, each process that the tests start would spend seconds compiling.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-slow test-every-cut test-transformers lint stubs benchmark
 
