@@ -15,6 +15,7 @@ from PIL import Image
 from splitwire_common.images import load_rgb
 from splitwire_common.pictures import ImageSetting, compress
 from splitwire_edge.sources import read_frames
+from splitwire_splitter.calibration.sampling import evenly
 from tests.assets import ASSETS
 
 CLIP = ASSETS / "data/video/vtest.avi"
@@ -70,8 +71,7 @@ def make_bundle(name, folder):
 def photo_paths(part, count=None):
     """Spread evenly over "train" or "val"."""
     paths = sorted(_photo_folder(part).iterdir())
-    count = min(count or len(paths), len(paths))
-    return [paths[number * len(paths) // count] for number in range(count)]
+    return evenly(paths, count or len(paths))
 
 
 def typical_photos(part, count):

@@ -1,7 +1,6 @@
 """Fits the entropy coder's tables, by running the real encoder and learning from what it coded."""
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 import numpy as np
 
@@ -20,10 +19,9 @@ from splitwire_common.codecs.bitstream.constants import (
 from splitwire_common.codecs.bitstream.plane import Blocks, Shape, to_blocks
 from splitwire_common.codecs.bitstream.tables import PlaneTables, pack_tables
 from splitwire_common.fit import MAX_STEP_INDEX
+from splitwire_splitter.calibration.sampling import evenly
 from splitwire_splitter.calibration.tables_prediction import fit_prediction
 from splitwire_splitter.calibration.tables_statistics import DEFAULT_WEIGHTS, Observations, to_fixed_point
-
-_Item = TypeVar("_Item")
 
 # More coefficients than this add time and memory, and almost nothing to the fit.
 _MAX_COEFFICIENTS = 32_000_000
@@ -46,13 +44,8 @@ def fit_tables(frames: Sequence[Sequence[Plane]], step_indices: Sequence[int]) -
     beyond = [max(min(step_indices) - _STEP_MARGIN, 0), min(max(step_indices) + _STEP_MARGIN, MAX_STEP_INDEX)]
     steps = [int(step) for step in (*step_indices, *step_indices, *beyond)]
     size = sum(plane.coefficients.size for plane in frames[0])
-    chosen = _spread(frames, max(_MAX_COEFFICIENTS // size, _MIN_TRIALS))
+    chosen = evenly(frames, max(_MAX_COEFFICIENTS // size, _MIN_TRIALS))
     return pack_tables([_fit_plane(planes, steps) for planes in zip(*chosen, strict=True)])
-
-
-def _spread(items: Sequence[_Item], count: int) -> list[_Item]:
-    count = min(count, len(items))
-    return [items[index * len(items) // count] for index in range(count)]
 
 
 def _fit_plane(planes: Sequence[Plane], steps: list[int]) -> PlaneTables:
@@ -79,8 +72,8 @@ def _fit_plane(planes: Sequence[Plane], steps: list[int]) -> PlaneTables:
 def _first_tables(sources: Sequence[Blocks], shape: Shape) -> PlaneTables:
     prediction = fit_prediction(sources, shape)
     return PlaneTables(
-        *prediction,
-        scale_weights=to_fixed_point(np.tile(DEFAULT_WEIGHTS, (len(prediction.band_scales), 1))),
+        **prediction,
+        scale_weights=to_fixed_point(np.tile(DEFAULT_WEIGHTS, (len(prediction["band_scales"]), 1))),
         point_offsets=_usual_offsets(),
         probabilities=_usual_probabilities(),
         experience=np.zeros(SET_SIZE, np.int32),

@@ -1,7 +1,6 @@
 """Fits a plane's means, and the integer matrices that predict a block from its neighbours."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,18 +22,8 @@ _PRIOR_SAMPLES = 30
 _RIDGE = 6
 
 
-class Prediction(NamedTuple):
-    means: Integers
-    input_shifts: Integers
-    from_both: Integers
-    from_left: Integers
-    from_above: Integers
-    output_shifts: Integers
-    band_scales: Integers
-    scale_offsets: Integers
-
-
-def fit_prediction(sources: Sequence[Blocks], shape: Shape) -> Prediction:
+def fit_prediction(sources: Sequence[Blocks], shape: Shape) -> dict[str, Integers]:
+    """The fields of PlaneTables that do not depend on the step."""
     components, rows, columns = shape
     values = np.stack([source.values for source in sources]).reshape(-1, rows, columns, components)
     leading, predicted = min(_LEADING, components), min(_PREDICTED, components)
@@ -55,9 +44,17 @@ def fit_prediction(sources: Sequence[Blocks], shape: Shape) -> Prediction:
     targets[:, 1:, 1:] -= both @ matrices[0].T.astype(np.float32)
     magnitudes = np.maximum(np.mean(np.abs(centred), axis=(0, 1, 2)), 1)
     (from_both, from_left, from_above), shifts = zip(*map(_to_integers, matrices), strict=True)
-    return Prediction(
-        means, input_shifts, from_both, from_left, from_above, np.stack(shifts), *_to_scales(magnitudes)
-    )
+    band_scales, scale_offsets = _to_scales(magnitudes)
+    return {
+        "means": means,
+        "input_shifts": input_shifts,
+        "from_both": from_both,
+        "from_left": from_left,
+        "from_above": from_above,
+        "output_shifts": np.stack(shifts),
+        "band_scales": band_scales,
+        "scale_offsets": scale_offsets,
+    }
 
 
 def _border_classes(count: int) -> Integers:

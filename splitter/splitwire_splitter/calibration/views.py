@@ -15,6 +15,7 @@ from splitwire_common.progress import Progress
 from splitwire_common.spec import InputSpec
 from splitwire_common.tensors import Array
 from splitwire_edge.sources import SourceFrame, list_files, read_frames
+from splitwire_splitter.calibration.sampling import evenly
 
 logger = logging.getLogger(__name__)
 
@@ -56,8 +57,8 @@ class CalibrationFrames:
 
     def held_out_views(self, limit: int, *, mirrored_too: bool = False) -> list[View]:
         """An even sample. Mirror images take only the room that the frames leave."""
-        views = _including(self.held_out_witness, _evenly(self.held_out, limit))
-        originals = _evenly(views, limit - len(views)) if mirrored_too else []
+        views = _including(self.held_out_witness, evenly(self.held_out, limit))
+        originals = evenly(views, limit - len(views)) if mirrored_too else []
         return [*views, *(_variant(view, True, None) for view in originals)]
 
 
@@ -108,18 +109,13 @@ def _read(source: Path, spec: InputSpec, limit: int, progress: Progress) -> tupl
         position += 1
         if len(views) > 2 * limit:
             views, stride = views[::2], 2 * stride
-    return _evenly(views, limit), problems
+    return evenly(views, limit), problems
 
 
 def _rgb(frame: SourceFrame) -> Array:
     if isinstance(frame.content, ImageError):
         raise frame.content
     return load_rgb(frame.content) if isinstance(frame.content, Path) else frame.content
-
-
-def _evenly(views: list[View], limit: int) -> list[View]:
-    count = min(limit, len(views))
-    return [views[index * len(views) // count] for index in range(count)]
 
 
 def _including(witness: View | None, views: list[View]) -> list[View]:

@@ -1,7 +1,6 @@
 """Works on several frames at once. For small nets that is much faster than several threads on one frame."""
 
 import collections
-import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
@@ -9,7 +8,7 @@ from typing import TypeVar
 from threadpoolctl import threadpool_limits
 
 from splitwire_common.progress import Progress
-from splitwire_common.threads import LargeStackExecutor
+from splitwire_common.threads import LargeStackExecutor, usable_cores
 
 T = TypeVar("T")
 
@@ -19,8 +18,7 @@ _MOST_WORKERS = 4
 
 class Workers:
     def __init__(self, progress: Progress) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self.progress, self._count = progress, min(cores, _MOST_WORKERS)
+        self.progress, self._count = progress, min(usable_cores(), _MOST_WORKERS)
         self._pool = LargeStackExecutor(self._count, "splitwire-calibration")
 
     def each(self, task: str, work: Callable[[int], T], items: Sequence[object]) -> Iterator[T]:

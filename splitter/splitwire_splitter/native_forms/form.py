@@ -44,8 +44,9 @@ class Writer:
         """MXNet holds its settings as float32, whatever the type of the tensors."""
         return self.constant(np.asarray(data, np.float32).tolist(), self._dtype)
 
-    def slice(self, x: ir.Value, start: int, end: int, axis: int = -1) -> ir.Value:
-        return self.op("Slice", x, self.constant([start]), self.constant([end]), self.constant([axis]))
+    def slice(self, x: ir.Value, start: int, end: int) -> ir.Value:
+        """Along the last axis."""
+        return self.op("Slice", x, self.constant([start]), self.constant([end]), self.constant([-1]))
 
     def column(self, rows: ir.Value, index: int) -> ir.Value:
         return self.op("Gather", rows, self.constant(index), axis=-1)
