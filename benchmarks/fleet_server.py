@@ -35,9 +35,10 @@ from splitwire_common.event_loop import new_event_loop
 from splitwire_common.runtimes.base import Runtime, RuntimeOptions
 from splitwire_common.tensors import Tensors
 from splitwire_common.wire import inference_pb2 as pb
+from splitwire_common.wire.messages import parts_by_name
 from splitwire_edge.channels import Credentials
+from tests.assets import ASSETS
 
-ASSETS = Path(os.environ.get("SPLITWIRE_ASSETS", Path(__file__).resolve().parents[2] / "shared"))
 FRAMES, STREAMS = 24, 1000
 # Enough to fill one batch while another runs.
 BUSY_DEVICES = 16
@@ -160,7 +161,7 @@ def chosen_runtime(path: Path, codec: str | None, runtime: str) -> str:
 @functools.cache
 def decoded(codec: Codec, frame: bytes) -> Tensors:
     message = pb.Frame.FromString(frame)
-    return codec.decode({part.name: part.data for part in message.parts}, message.level)
+    return codec.decode(parts_by_name(message), message.level)
 
 
 def bare_cpu_ms(path: Path, codec: str, runtime: str, frames: list[bytes], duration_s: float) -> float:

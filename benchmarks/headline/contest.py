@@ -2,11 +2,8 @@
 
 import dataclasses
 import functools
-import math
 from dataclasses import dataclass
 from pathlib import Path
-
-import numpy as np
 
 from benchmarks.headline.contenders import RAW
 from benchmarks.headline.models import Model
@@ -33,7 +30,7 @@ class Contest:
         """The contenders, as set on the calibration photos, with their figures on the validation photos."""
         manifest = self.bundle.manifest
         crossing = manifest.cuts[manifest.routes[manifest.route_index("lossless")].cut].bottom.inputs
-        raw_bytes = sum(math.prod(each.static_shape) * np.dtype(each.dtype).itemsize for each in crossing)
+        raw_bytes = sum(each.nbytes for each in crossing)
         return self._contenders("train", "val", _UPLOADS) | {RAW: _exact(raw_bytes), "local": _exact(0)}
 
     @functools.cached_property

@@ -16,7 +16,7 @@ from splitwire_splitter.planning.machine import this_machine
 from splitwire_splitter.planning.offers import offered_options
 from splitwire_splitter.planning.plan import make_plan
 from splitwire_splitter.planning.profile_file import Profile
-from splitwire_splitter.planning.profiling import _Times
+from splitwire_splitter.planning.profiling import RoleTimes
 from splitwire_splitter.planning.samples import Sample, choose_samples
 
 
@@ -50,21 +50,18 @@ class Planner:
 
     def choose(self, mbit_per_s):
         """From all times so far."""
-        return self._plan([trip for trip in self._trips if trip[1].name in self.choices], mbit_per_s, ())[
-            "best"
-        ]["name"]
+        trips = [trip for trip in self._trips if trip[1].name in self.choices]
+        return self._plan(trips, mbit_per_s, ()).best.name
 
     def predict_ms(self, mbit_per_s):
         """From the times that were taken during this link's rounds. Those of `local` span all links."""
         trips = [trip for trip in self._trips if trip[0] == mbit_per_s or trip[1].kind == "local"]
-        return {
-            route["name"]: route["latency_ms"]
-            for route in self._plan(trips, mbit_per_s, self._tuned)["routes"]
-        }
+        plan = self._plan(trips, mbit_per_s, self._tuned)
+        return {route.name: 1000 * route.latency_s(plan.link) for route in plan.routes}
 
     def _plan(self, trips, mbit_per_s, extra):
         bundle, options = self._bundle, list({option.name: option for _, option, _ in trips}.values())
-        edge, cloud = _Times(bundle.manifest), _Times(bundle.manifest)
+        edge, cloud = RoleTimes(bundle.manifest), RoleTimes(bundle.manifest)
         for _, option, trip in trips:
             edge.add(option, trip.edge_ms)
             cloud.add(option, trip.cloud_ms)
@@ -78,6 +75,4 @@ class Planner:
             figures=self._figures,
         )
         link = LinkSpeed(mbit_per_s * 1e6, RTT_S)
-        return make_plan(
-            bundle, link, Wishes(min_agreement=FLOOR), edge=profile, cloud=profile, extra=extra
-        ).to_json()
+        return make_plan(bundle, link, Wishes(min_agreement=FLOOR), edge=profile, cloud=profile, extra=extra)

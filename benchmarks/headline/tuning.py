@@ -3,7 +3,6 @@
 import bisect
 import contextlib
 import functools
-import hashlib
 import io
 import json
 import statistics
@@ -13,7 +12,7 @@ from PIL import Image
 
 from benchmarks.headline.models import decoded
 from splitwire_common.codecs import Codec
-from splitwire_common.files import atomic_write
+from splitwire_common.files import atomic_write, sha256_of
 from splitwire_common.pictures import ImageSetting, compress, from_picture, to_picture
 from splitwire_common.preprocess import preprocess
 from splitwire_common.routes import (
@@ -50,7 +49,7 @@ class Scores:
         self._spec, self._is_video = bundle.manifest.spec, part.startswith("clip")
         # Uploads do not depend on the cuts or the codecs, so bundles of one model share them.
         identity = f"{bundle.manifest.whole.onnx.graph} {self._spec.model_dump_json()} {model.count(part)}"
-        self._path = folder / f"scores-{part}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}.json"
+        self._path = folder / f"scores-{part}-{sha256_of(identity.encode())[:12]}.json"
         self._known = json.loads(self._path.read_text()) if self._path.exists() else {}
 
     def of(self, name):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from splitwire_splitter.planning.markup import Markup, tag
+from splitwire_splitter.planning.units import with_prefix
 
 _SIZES = {"wide": (760, 330), "narrow": (330, 280)}
 _LEFT, _RIGHT, _TOP, _BOTTOM = 44, 21, 26, 42
@@ -106,15 +107,10 @@ class Chart:
         ]
         for tick in self.x.ticks((right - _LEFT) // _TICK_ROOM_X):
             parts.append(tag("line", x1=x(tick), x2=x(tick), y1=_TOP, y2=bottom, class_="grid"))
-            parts.append(tag("text", _short(tick), x=x(tick), y=bottom + 18, text_anchor="middle"))
+            parts.append(tag("text", with_prefix(tick), x=x(tick), y=bottom + 18, text_anchor="middle"))
         for tick in self.y.ticks((bottom - _TOP) // _TICK_ROOM_Y):
             parts.append(tag("line", x1=_LEFT, x2=right, y1=y(tick), y2=y(tick), class_="grid"))
-            parts.append(tag("text", _short(tick), x=_LEFT - 7, y=y(tick) + 4, text_anchor="end"))
+            parts.append(tag("text", with_prefix(tick), x=_LEFT - 7, y=y(tick) + 4, text_anchor="end"))
         parts += [draw(x, y) for draw in self._marks]
         box = f"0 0 {width} {height}"
         return tag("svg", *parts, viewBox=box, class_=size, role="img", aria_label=self.description)
-
-
-def _short(value: float) -> str:
-    scale, prefix = next(((s, p) for s, p in ((1e9, "G"), (1e6, "M"), (1e3, "k")) if value >= s), (1, ""))
-    return f"{value / scale:g}{prefix}"

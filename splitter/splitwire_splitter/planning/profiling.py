@@ -22,8 +22,8 @@ DEFAULT_SECONDS = 8.0
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 30
 
 
-class _Times:
-    """Those of one role. Routes that run the same net share its times, so that noise does not rank them."""
+class RoleTimes:
+    """Routes that run the same net share its times, so that noise does not rank them."""
 
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
@@ -67,7 +67,7 @@ def measure_profile(
     """
     manifest, runtimes = bundle.manifest, runtimes or Runtimes()
     options, samples = offered_options(manifest, extra), choose_samples(manifest, frames, limit)
-    edge, cloud = _Times(manifest), _Times(manifest)
+    edge, cloud = RoleTimes(manifest), RoleTimes(manifest)
     with contextlib.closing(Bench(bundle, options, runtimes, progress)) as bench:
         figures = measure_figures(bench, options, samples, progress)
         rounds = _time(bench, options, samples, seconds, edge, cloud, progress)
@@ -93,8 +93,8 @@ def _time(
     options: Sequence[RouteOption],
     samples: Samples,
     seconds: float,
-    edge: _Times,
-    cloud: _Times,
+    edge: RoleTimes,
+    cloud: RoleTimes,
     progress: Progress,
 ) -> int:
     frames = samples.endlessly()

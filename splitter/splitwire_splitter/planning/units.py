@@ -71,9 +71,12 @@ def agreement(text: str) -> float:
 
 
 def format_rate(bits_per_s: float) -> str:
-    rounded = float(f"{bits_per_s:.3g}")
-    scale, prefix = next(((s, p) for s, p in ((1e9, "G"), (1e6, "M"), (1e3, "k")) if rounded >= s), (1, ""))
-    return f"{rounded / scale:g} {prefix}bit/s"
+    return with_prefix(float(f"{bits_per_s:.3g}"), " ") + "bit/s"
+
+
+def with_prefix(value: float, gap: str = "") -> str:
+    scale, prefix = next(((s, p) for s, p in ((1e9, "G"), (1e6, "M"), (1e3, "k")) if value >= s), (1, ""))
+    return f"{value / scale:g}{gap}{prefix}"
 
 
 def format_number(value: float) -> str:
