@@ -22,11 +22,4 @@ def checked_result(reply: Reply, outcome: str, timings_ms: dict[str, float]) -> 
 def detections_in(reply: Reply, timings_ms: dict[str, float]) -> Detections:
     """In the pixels of the network's input."""
     message = checked_result(reply, "detections", timings_ms).detections
-    class_ids, scores, boxes = messages.detections_from_wire(message)
-    return Detections(
-        class_ids=class_ids,
-        scores=scores,
-        boxes=boxes,
-        landmarks=messages.landmarks_from_wire(message),
-        wire_bytes=reply.wire_bytes,
-    )
+    return messages.detections_from_wire(message, reply.wire_bytes)

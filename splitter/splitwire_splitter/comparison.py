@@ -6,6 +6,7 @@ import numpy as np
 
 from splitwire_common.detections import Detections
 from splitwire_common.tensors import Array, Tensors, format_shape
+from splitwire_splitter.evaluation.matching import box_ious
 
 # Both are fractions of a tensor's largest magnitude. Other kernels add in another order.
 SAME_KERNELS = 1e-4
@@ -61,15 +62,10 @@ def difference(
 def count_reproduced(expected: Detections, actual: Detections) -> int:
     """How many expected boxes have one of their class with an IoU above MATCHING_IOU. Each stands for one."""
     is_free = np.ones(len(actual), bool)
-    others = actual.boxes.astype(np.float64)
-    areas = np.abs(others[:, 2:] - others[:, :2]).prod(axis=1)
-    for class_id, box in zip(expected.class_ids, expected.boxes.astype(np.float64), strict=True):
-        shared = np.maximum(np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2]), 0).prod(
-            axis=1
-        )
-        union = np.abs(box[2:] - box[:2]).prod() + areas - shared
+    for class_id, box in zip(expected.class_ids, expected.boxes, strict=True):
+        (overlaps,) = box_ious(box[None], actual.boxes)
         # A box without an area can only be matched by itself.
-        overlaps = np.where(np.isclose(others, box).all(axis=1), 1, shared / np.maximum(union, 1e-12))
+        overlaps[np.isclose(actual.boxes, box).all(axis=1)] = 1
         overlaps *= is_free & (actual.class_ids == class_id)
         if overlaps.max(initial=0) > MATCHING_IOU:
             is_free[overlaps.argmax()] = False

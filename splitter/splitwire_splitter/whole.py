@@ -8,7 +8,7 @@ import numpy as np
 
 from splitwire_cloud.mxnet_loader import load_mxnet, reason
 from splitwire_cloud.mxnet_symbol import DTYPE, DTYPE_CODES, SHAPE, VARIABLE, parse_ints
-from splitwire_common.errors import ModelError, RuntimeUnavailableError
+from splitwire_common.errors import InferenceError, ModelError, RuntimeUnavailableError, SplitwireError
 from splitwire_common.files import FileStore, MemoryStore
 from splitwire_common.manifest import WholeModel
 from splitwire_common.memory import release_freed_memory
@@ -58,15 +58,15 @@ def open_plain_onnx(what: str, graph: StoredGraph, store: FileStore) -> Run:
         session = open_session(content, RuntimeOptions(), weights, optimise=False)
     except RuntimeUnavailableError as error:
         raise ModelError(f"{what} cannot be checked: {error}") from error
-    names = [output.name for output in session.get_outputs()]
+    return _run_session(session, what, ModelError)
 
-    def run(inputs: Tensors) -> dict[str, Array]:
-        try:
-            return dict(zip(names, session.run(names, dict(inputs)), strict=True))
-        except Exception as error:  # ONNX Runtime's exception classes share no other base.
-            raise ModelError(f"{what} fails in ONNX Runtime: {error}") from error
 
-    return run
+def open_fastest(whole: WholeModel, store: FileStore, options: RuntimeOptions) -> Run:
+    """For many frames: optimised in ONNX Runtime, unless only MXNet can run the model."""
+    if whole.onnx is None:
+        return open_mxnet_original(whole, store)
+    session = open_session(bytes(store.read(whole.onnx.graph)), options, weight_files(whole.onnx, store))
+    return _run_session(session, "the unsplit model", InferenceError)
 
 
 def open_mxnet_original(whole: WholeModel, store: FileStore) -> Run:
@@ -95,6 +95,18 @@ def open_mxnet_original(whole: WholeModel, store: FileStore) -> Run:
         except mx.MXNetError as error:
             raise ModelError(f"the original model fails in MXNet: {reason(error)}") from error
         return dict(zip(whole.outputs, arrays, strict=True))
+
+    return run
+
+
+def _run_session(session: Any, what: str, failure: type[SplitwireError]) -> Run:
+    names = [output.name for output in session.get_outputs()]
+
+    def run(inputs: Tensors) -> dict[str, Array]:
+        try:
+            return dict(zip(names, session.run(names, dict(inputs)), strict=True))
+        except Exception as error:  # ONNX Runtime's exception classes share no other base.
+            raise failure(f"{what} fails in ONNX Runtime: {error}") from error
 
     return run
 

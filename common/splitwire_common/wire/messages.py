@@ -62,20 +62,20 @@ def detections_to_wire(found: Detections) -> pb.Detections:
     return message
 
 
-def detections_from_wire(message: pb.Detections) -> tuple[Array, Array, Array]:
-    """Class IDs, scores and boxes."""
-    count = len(message.scores)
+def detections_from_wire(message: pb.Detections, wire_bytes: int = 0) -> Detections:
+    count, per_box = len(message.scores), message.landmarks_per_box
     if (len(message.class_ids), len(message.boxes_xyxy)) != (count, 4 * count):
         raise errors.ServerError("the server sent unequal numbers of class IDs, scores and boxes")
-    boxes = np.array(message.boxes_xyxy[:], np.float32).reshape(count, 4)
-    return np.array(message.class_ids[:], np.int64), np.array(message.scores[:], np.float32), boxes
-
-
-def landmarks_from_wire(message: pb.Detections) -> Array | None:
-    count, per_box = len(message.scores), message.landmarks_per_box
     if len(message.landmarks_xy) != count * per_box * 2:
         raise errors.ServerError("the server sent landmarks that do not match its boxes in number")
-    return np.array(message.landmarks_xy[:], np.float32).reshape(count, per_box, 2) if per_box else None
+    points = np.array(message.landmarks_xy[:], np.float32).reshape(count, per_box, 2) if per_box else None
+    return Detections(
+        class_ids=np.array(message.class_ids[:], np.int64),
+        scores=np.array(message.scores[:], np.float32),
+        boxes=np.array(message.boxes_xyxy[:], np.float32).reshape(count, 4),
+        landmarks=points,
+        wire_bytes=wire_bytes,
+    )
 
 
 def tensors_to_wire(tensors: Tensors) -> pb.RawTensors:

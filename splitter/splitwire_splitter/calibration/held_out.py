@@ -12,6 +12,7 @@ from splitwire_common.detections import Detections
 from splitwire_common.errors import InferenceError
 from splitwire_common.fit import Level, Upload
 from splitwire_common.pictures import ImageSetting, compress, is_available, restore, to_picture
+from splitwire_common.preprocess import in_source_pixels
 from splitwire_common.routes import picture_name
 from splitwire_common.tensors import Tensors
 from splitwire_common.wire import inference_pb2 as pb
@@ -19,7 +20,7 @@ from splitwire_splitter.calibration.draft import Draft
 from splitwire_splitter.calibration.halves import Halves
 from splitwire_splitter.calibration.lossy import planes_of, restored
 from splitwire_splitter.calibration.views import View
-from splitwire_splitter.evaluation.agreement import FOUND_SCORE, agreement, as_labels, in_source
+from splitwire_splitter.evaluation.agreement import FOUND_SCORE, agreement, as_labels
 from splitwire_splitter.evaluation.judge import Delivery
 
 logger = logging.getLogger(__name__)
@@ -97,7 +98,7 @@ class HeldOut:
         return list(self._halves.workers.each(task, work, self._views))
 
     def _detect(self, crossing: Tensors, view: View) -> Detections:
-        return in_source(self._halves.detect(crossing, FOUND_SCORE), view.placement)
+        return in_source_pixels(self._halves.detect(crossing, FOUND_SCORE), view.placement)
 
     def _measure(self, task: str, deliver: Callable[[int], _Outcome]) -> tuple[float, float]:
         delivery = Delivery()

@@ -5,10 +5,11 @@ import itertools
 from collections.abc import Sequence
 
 from splitwire_common.errors import UsageError
+from splitwire_common.preprocess import in_source_pixels
 from splitwire_common.tensors import Tensors
 from splitwire_splitter.calibration.halves import Halves
 from splitwire_splitter.calibration.views import CalibrationFrames, View
-from splitwire_splitter.evaluation.agreement import as_labels, in_source, label_score
+from splitwire_splitter.evaluation.agreement import as_labels, label_score
 
 
 def with_objects(halves: Halves, views: Sequence[View], count: int) -> list[tuple[View, Tensors]]:
@@ -16,7 +17,7 @@ def with_objects(halves: Halves, views: Sequence[View], count: int) -> list[tupl
 
     def look(index: int) -> tuple[View, Tensors] | None:
         view, crossing = views[index], halves.crossing(views[index])
-        found = in_source(halves.detect(crossing, label_score(halves.spec)), view.placement)
+        found = in_source_pixels(halves.detect(crossing, label_score(halves.spec)), view.placement)
         return (view, crossing) if len(as_labels(found, halves.spec)) else None
 
     return list(

@@ -16,7 +16,7 @@ from splitwire_splitter.calibration.halves import Halves
 from splitwire_splitter.calibration.layout import Layout, mix
 from splitwire_splitter.calibration.stakes import NEGLIGIBLE_PART, stakes
 from splitwire_splitter.evaluation.agreement import label_score
-from splitwire_splitter.evaluation.matching import box_ious
+from splitwire_splitter.evaluation.matching import same_class_ious
 
 # The strongest principal directions get a run each. All others share a few, and one average.
 _MOST_DIRECTIONS, _SHARED_RUNS = 48, 4
@@ -119,7 +119,7 @@ class Probing:
             for sample, before in zip(samples, best, strict=True):
                 noise = layout.from_map(size * random.standard_normal(layout.map_shape))
                 after = self._detect_all({**sample, layout.tensor.name: sample[layout.tensor.name] + noise})
-                ious = box_ious(before.boxes, after.boxes)[0] * (before.class_ids == after.class_ids)
+                ious = same_class_ious(before, after)[0]
                 upsets.append(np.min(1 - ious + np.abs(after.scores - before.scores), initial=1))
             if np.median(upsets) < _LINEAR_UPSET:
                 break
@@ -168,7 +168,7 @@ def changes_of(before: Detections, after: Detections) -> Array:
     """Of each one's score and four edges, or zeros if it is gone. The order of the rows does not matter."""
     if not len(before) or not len(after):
         return np.zeros((len(before), 5))
-    ious = box_ious(before.boxes, after.boxes) * (before.class_ids[:, None] == after.class_ids)
+    ious = same_class_ious(before, after)
     # The score tells equal boxes apart.
     same = after[(ious - np.abs(before.scores[:, None] - after.scores) * ious / 10).argmax(axis=1)]
     changes: Array = np.column_stack([same.scores - before.scores, same.boxes - before.boxes])

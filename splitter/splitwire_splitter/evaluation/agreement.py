@@ -6,7 +6,6 @@ import numpy as np
 
 from splitwire_common.detections import Detections
 from splitwire_common.errors import SplitwireError
-from splitwire_common.preprocess import Placement
 from splitwire_common.spec import ModelSpec
 from splitwire_splitter.evaluation.matching import Matches, average_precision, match
 
@@ -22,13 +21,6 @@ class NoLabelsError(SplitwireError):
 def label_score(spec: ModelSpec) -> float:
     """The unsplit model's detections above this score are the labels."""
     return max(_LEAST_LABEL_SCORE, spec.nms.min_score)
-
-
-def in_source(found: Detections, placement: Placement) -> Detections:
-    """A Postprocessor's boxes as a user gets them: in the source's pixels, clipped, and none without area."""
-    boxes = placement.to_source(found.boxes)
-    visible = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-    return Detections(class_ids=found.class_ids[visible], scores=found.scores[visible], boxes=boxes[visible])
 
 
 def as_labels(unsplit: Detections, spec: ModelSpec) -> Detections:

@@ -1,12 +1,12 @@
 """The frames of an evaluation. Each pass reads them anew, so that no pixels pile up in memory."""
 
-import hashlib
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from splitwire_common.errors import ImageError
+from splitwire_common.files import sha256_of
 from splitwire_common.images import load_rgb
 from splitwire_common.preprocess import Placement, preprocess
 from splitwire_common.progress import Progress
@@ -63,7 +63,7 @@ class Frames:
         for problem in self.unreadable:
             logger.warning("skipped: %s", problem)
         self.is_video = all(info.index is not None for info in self.infos)
-        self.digest = hashlib.sha256("".join(info.digest for info in self.infos).encode()).hexdigest()
+        self.digest = sha256_of("".join(info.digest for info in self.infos).encode())
 
     def __len__(self) -> int:
         return len(self.infos)
@@ -89,6 +89,6 @@ class Frames:
                 yield content
                 continue
             pixels, placement = preprocess(content, self._spec)
-            digest = hashlib.sha256(pixels.tobytes() + repr((frame.index, placement)).encode()).hexdigest()
+            digest = sha256_of(pixels.tobytes() + repr((frame.index, placement)).encode())
             yield Frame(number, FrameInfo(frame.source, frame.index, placement, digest), pixels)
             number += 1

@@ -9,7 +9,7 @@ from splitwire_common.detections import Detections
 from splitwire_common.spec import ModelSpec
 from splitwire_common.wire import inference_pb2 as pb
 from splitwire_splitter.evaluation.agreement import agreement, as_labels, label_score
-from splitwire_splitter.evaluation.matching import box_ious
+from splitwire_splitter.evaluation.matching import same_class_ious
 from splitwire_splitter.evaluation.report import Accuracy, Labels, Point
 from splitwire_splitter.evaluation.truth import RESAMPLES, Truth, paired_interval
 
@@ -77,7 +77,7 @@ class Judge:
 
 
 def _drift(these: Detections, others: Detections) -> float:
-    ious = box_ious(these.boxes, others.boxes) * (these.class_ids[:, None] == others.class_ids)
+    ious = same_class_ious(these, others)
     scores = these.scores[:, None]
     # A box is worth nothing from an overlap of 0.5 down, as in COCO's AP.
     costs = np.abs(scores - others.scores) + 2 * scores * (1 - ious)

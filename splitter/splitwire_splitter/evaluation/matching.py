@@ -103,3 +103,9 @@ def box_ious(boxes: Array, labels: Array, crowds: Array | bool = False) -> Array
     unions = np.where(crowds, areas[:, None], areas[:, None] + label_areas - shared)
     ious: Array = np.divide(shared, unions, out=np.zeros_like(shared), where=shared > 0)
     return ious
+
+
+def same_class_ious(these: Detections, others: Detections) -> Array:
+    """These x others, and 0 where the classes differ."""
+    ious: Array = box_ious(these.boxes, others.boxes) * (these.class_ids[:, None] == others.class_ids)
+    return ious

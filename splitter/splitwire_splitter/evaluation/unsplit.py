@@ -2,15 +2,12 @@
 
 from splitwire_common.bundle import Bundle
 from splitwire_common.detections import Detections
-from splitwire_common.errors import InferenceError
 from splitwire_common.heads import Postprocessor
-from splitwire_common.preprocess import Placement
+from splitwire_common.preprocess import Placement, in_source_pixels
 from splitwire_common.runtimes.base import RuntimeOptions
-from splitwire_common.runtimes.onnx_graph import weight_files
-from splitwire_common.runtimes.onnx_runtime import open_session
 from splitwire_common.tensors import Array, Tensors
-from splitwire_splitter.evaluation.agreement import FOUND_SCORE, in_source
-from splitwire_splitter.whole import Run, open_mxnet_original, whole_input
+from splitwire_splitter.evaluation.agreement import FOUND_SCORE
+from splitwire_splitter.whole import open_fastest, whole_input
 
 
 class Unsplit:
@@ -19,7 +16,7 @@ class Unsplit:
         self._outputs = bundle.manifest.cuts[0].bottom.outputs
         self._postprocess = Postprocessor(self.spec, self._outputs)
         self.class_count = len(self.spec.labels) or self._postprocess.head.class_count
-        self._run = _open_optimised(bundle, options)
+        self._run = open_fastest(self._whole, bundle, options)
 
     def detect(self, pixels: Array, placement: Placement) -> Detections:
         outputs = self._run(whole_input(self._whole, pixels, self.spec.input))
@@ -29,20 +26,4 @@ class Unsplit:
 
     def decode(self, outputs: Tensors, placement: Placement) -> Detections:
         """Also for a bottom net's outputs."""
-        return in_source(self._postprocess(outputs, FOUND_SCORE), placement)
-
-
-def _open_optimised(bundle: Bundle, options: RuntimeOptions) -> Run:
-    whole = bundle.manifest.whole
-    if whole.onnx is None:
-        return open_mxnet_original(whole, bundle)
-    session = open_session(bundle.read(whole.onnx.graph), options, weight_files(whole.onnx, bundle))
-    names = [output.name for output in session.get_outputs()]
-
-    def run(inputs: Tensors) -> dict[str, Array]:
-        try:
-            return dict(zip(names, session.run(names, dict(inputs)), strict=True))
-        except Exception as error:  # ONNX Runtime's exception classes share no other base.
-            raise InferenceError(f"the unsplit model fails in ONNX Runtime: {error}") from error
-
-    return run
+        return in_source_pixels(self._postprocess(outputs, FOUND_SCORE), placement)

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 
 from splitwire_common.detections import Detections
+from splitwire_common.preprocess import in_source_pixels
 from splitwire_common.progress import Progress
 from splitwire_common.routes import RouteOption, split_option
 from splitwire_common.wire import messages
@@ -52,8 +53,7 @@ def measure_figures(
 
 
 def _found(trip: Trip) -> Detections:
-    class_ids, scores, boxes = messages.detections_from_wire(trip.result.detections)
-    return agreement.in_source(Detections(class_ids=class_ids, scores=scores, boxes=boxes), trip.placement)
+    return in_source_pixels(messages.detections_from_wire(trip.result.detections), trip.placement)
 
 
 def _agreement(frames: Sequence[Matches]) -> float | None:

@@ -3,13 +3,12 @@ import pytest
 from faster_coco_eval import COCO, COCOeval_faster
 
 from splitwire_common.detections import Detections
-from splitwire_common.preprocess import Placement
+from splitwire_common.preprocess import Placement, in_source_pixels
 from splitwire_common.spec import ModelSpec
 from splitwire_splitter.evaluation.agreement import (
     NoLabelsError,
     agreement,
     as_labels,
-    in_source,
     label_score,
 )
 from splitwire_splitter.evaluation.matching import average_precision, match
@@ -98,5 +97,5 @@ def test_labels_follow_the_specs_score_where_it_is_higher(min_score, threshold, 
 
 
 def test_boxes_are_clipped_to_the_source_and_those_in_the_padding_dropped():
-    found = in_source(detections([[2, 0, 9, 7], [4, 4, 40, 12]]), Placement(64, 32, 0, 8, 32, 16))
+    found = in_source_pixels(detections([[2, 0, 9, 7], [4, 4, 40, 12]]), Placement(64, 32, 0, 8, 32, 16))
     assert found.boxes.tolist() == [[8, 0, 64, 8]]
