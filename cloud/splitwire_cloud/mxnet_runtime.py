@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from splitwire_cloud.mxnet_detours import concat_operands, take_detours
 from splitwire_cloud.mxnet_fusion import fuse_silu
 from splitwire_cloud.mxnet_gpu import gpu_context, load_mxnet_for_gpu
 from splitwire_cloud.mxnet_graph import damaged, read_graph
@@ -156,8 +157,9 @@ class MxnetRuntime(Runtime):
         """Takes the fused graph if it agrees with the plain one on a random frame."""
         frame = trial_frame(self._inputs.values())
         inputs = {name: frame[spec.name] for name, spec in self._inputs.items()}
-        load, rewritten = self._mx.sym.load_json, fuse_silu(plain)
+        load = self._mx.sym.load_json
         try:
+            rewritten = self._rewrite(plain)
             # Each executor holds activations and weights of its own, so only one exists at a time.
             trial = probed(plain, pinned=False)
             expected = self._plan(load(trial.symbol.to_json()), 1, fuse=False)(inputs)
@@ -178,6 +180,20 @@ class MxnetRuntime(Runtime):
             self._symbol, self._executors[1], self.is_fused = fused, executor, True
         else:
             _log.warning("MXNet's operator fusion %s, so this net runs without it, more slowly", problem)
+        needed = set(self._symbol.list_inputs())
+        self._weights = {name: array for name, array in self._weights.items() if name in needed}
+
+    def _rewrite(self, plain: SymbolFile) -> SymbolFile:
+        """The symbol in its fastest form, whose weights it adds."""
+        shapes = []
+        if operands := concat_operands(plain):
+            probe = self._mx.sym.load_json(SymbolFile(nodes=plain.nodes, heads=operands).to_json())
+            given = {name: _shape(spec, 1) for name, spec in self._inputs.items()}
+            shapes = probe.infer_shape_partial(**{n: given[n] for n in probe.list_inputs() if n in given})[1]
+        symbol, slices = take_detours(fuse_silu(plain), dict(zip(operands, shapes, strict=True)))
+        for name, piece in slices.items():
+            self._weights[name] = self._weights[piece.weight].slice_axis(1, piece.begin, piece.end)
+        return symbol
 
 
 def _shape(spec: TensorSpec, batch: int) -> tuple[int, ...]:
