@@ -1,6 +1,7 @@
 """The daemon's cache of models: which version each one runs, and the removal of all older ones."""
 
 import asyncio
+import contextlib
 import json
 import logging
 import shutil
@@ -10,6 +11,7 @@ from splitwire_common.errors import BundleError
 from splitwire_common.files import atomic_write
 from splitwire_common.manifest import parse_manifest
 from splitwire_edge.cache import FileCache, is_sha256
+from splitwire_edge.daemon.database import StateError
 from splitwire_edge.fetch import ModelVersion
 
 logger = logging.getLogger(__name__)
@@ -21,7 +23,15 @@ class ModelStore:
     """Its methods block. `wanted` is a model's name in the config, or empty for a server's only one."""
 
     def __init__(self, folder: Path) -> None:
+        """Raises StateError for an index of a newer format, whose models this one would remove."""
         self._folder, self._index = folder, folder / "running.json"
+        # Damage is reported when the entries are read.
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            if (version := json.loads(self._index.read_bytes())["format_version"]) > _FORMAT_VERSION:
+                raise StateError(
+                    f"{self._index} has format version {version}, which is newer than this splitwire reads "
+                    f"(up to {_FORMAT_VERSION}). Upgrade splitwire, or delete the file."
+                )
         self.files = FileCache(folder, "state_dir")
         # Held from a download until it is remembered, since `remember` removes all files of no known version.
         self.updating = asyncio.Lock()

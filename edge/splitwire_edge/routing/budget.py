@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from splitwire_common.errors import BundleError
 from splitwire_common.files import atomic_write
 
 logger = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ class Budget:
     """Months are those of UTC. Each save adds to the file, so several clients can share one."""
 
     def __init__(self, limit_bytes: float, path: Path, clock: Callable[[], float] = time.time) -> None:
+        """Raises BundleError for a file of a newer format."""
         self._limit_bytes, self._path, self._clock = limit_bytes, path, clock
         self._saving = threading.Lock()
         self._month, self._saved_bytes = self._read()
@@ -62,30 +64,46 @@ class Budget:
 
     def save(self) -> None:
         with self._saving:
-            counted_bytes, (month, saved_bytes) = self._counted_bytes, self._read()
+            counted_bytes, is_newer = self._counted_bytes, False
+            try:
+                month, saved_bytes = self._read()
+            except BundleError as error:
+                # A newer client has begun to share the file. Its count must not be overwritten.
+                self._warn_once(str(error))
+                month, saved_bytes, is_newer = max(self._month, self._this_month()), 0.0, True
             if month == self._month:
                 saved_bytes = max(saved_bytes, self._saved_bytes)
             # A frame is counted ahead, so its correction may fall into the next month.
             saved_bytes = max(0.0, saved_bytes + counted_bytes - self._flushed_bytes)
             self._month, self._saved_bytes, self._flushed_bytes = month, saved_bytes, counted_bytes
-            record = {"format_version": _FORMAT_VERSION, "month": month, "bytes": round(saved_bytes)}
-            try:
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                with atomic_write(self._path) as file:
-                    file.write(json.dumps(record).encode())
-            except OSError as error:
-                if not self._has_warned:
-                    logger.warning(
-                        "cannot write %s (%s), so a restart forgets it", self._path, error.strerror
-                    )
-                self._has_warned = True
+            if not is_newer:
+                self._write(month, saved_bytes)
+
+    def _write(self, month: str, saved_bytes: float) -> None:
+        record = {"format_version": _FORMAT_VERSION, "month": month, "bytes": round(saved_bytes)}
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_write(self._path) as file:
+                file.write(json.dumps(record).encode())
+        except OSError as error:
+            self._warn_once(f"cannot write {self._path} ({error.strerror}), so a restart forgets it")
+
+    def _warn_once(self, problem: str) -> None:
+        if not self._has_warned:
+            logger.warning("%s", problem)
+        self._has_warned = True
 
     def _read(self) -> tuple[str, float]:
         month = self._this_month()
         try:
             record = json.loads(self._path.read_bytes())
-            if record["format_version"] != _FORMAT_VERSION:
-                raise ValueError(f"its format version is {record['format_version']!r}")
+            if (version := record["format_version"]) > _FORMAT_VERSION:
+                raise BundleError(
+                    f"{self._path} has format version {version}, which is newer than this splitwire reads "
+                    f"(up to {_FORMAT_VERSION}). Upgrade splitwire, or delete the file."
+                )
+            if version != _FORMAT_VERSION:
+                raise ValueError(f"its format version is {version!r}")
             time.strptime(record["month"], "%Y-%m")
             if not 0 <= (saved_bytes := float(record["bytes"])) < math.inf:
                 raise ValueError(f"it counts {saved_bytes} bytes")

@@ -64,12 +64,22 @@ def test_a_clock_that_starts_in_the_past_gets_no_fresh_month(path):
 
 @pytest.mark.parametrize(
     "content",
-    ["", "[]", record(format_version=2), record(bytes=math.nan), record(bytes=-1e9), record(month="May")],
+    ["", "[]", record(format_version=0), record(bytes=math.nan), record(bytes=-1e9), record(month="May")],
 )
 def test_with_a_damaged_file_the_month_so_far_counts_as_spent(path, content, caplog):
     path.write_text(content)
     assert Budget(LIMIT, path, lambda: APRIL + 15 * DAY_S).spent_bytes == LIMIT / 2
     assert "cannot read" in caplog.text
+
+
+def test_it_counts_on_and_leaves_the_file_alone_once_a_newer_client_has_written_it(path, caplog):
+    budget = Budget(LIMIT, path, Clock())
+    spend(budget, 5000)
+    path.write_text(record(format_version=2))
+    spend(budget, 5000)
+    spend(budget, 5000)
+    assert (budget.spent_bytes, path.read_text()) == (15_000, record(format_version=2))
+    assert caplog.text.count("which is newer") == 1
 
 
 def test_it_counts_on_where_it_cannot_write(path, caplog):
