@@ -1,0 +1,117 @@
+"""What the script that makes the golden files shares with the tests that open them."""
+
+import json
+import math
+import os
+from pathlib import Path
+
+import numpy as np
+
+import splitwire
+from tests.daemons import DaemonProcess
+from tests.graphs import cell_box, scene
+
+GOLDEN = Path(__file__).parent / "golden"
+# Each holds what one release wrote.
+RELEASES = sorted(path for path in GOLDEN.glob("*") if path.is_dir())
+
+CELL = 16
+# The cells of the red and the blue square.
+SCENES = [(5, 10), (5, 10), (6, 10)]
+# The first byte of a `fitted` payload of version 1.
+KEY, FIRST_PREDICTED, SECOND_PREDICTED = 64, 65, 66
+# In pixels. A cell is 16, and a box 26.
+EXACT, LOSSY = 0.05, 2.5
+# The daemon tells files apart by their path and time, so both have to be the same on every machine.
+CLIP, CLIP_TIME_NS = "/proc/self/cwd/clip", 10**18
+
+
+def picture(red=None, blue=None):
+    """The middle two rows of a scene, which the network sees shrunk and padded."""
+    squares = scene(red, blue)
+    # The codec was fitted on grainy pictures, and predicts no flat ones.
+    grain = (np.arange(squares.size) ** 2 % 23).astype(np.uint8).reshape(squares.shape)
+    whole = np.where(squares.any(axis=2, keepdims=True), squares, grain)
+    return whole.repeat(2, axis=0).repeat(2, axis=1)[CELL : 3 * CELL]
+
+
+def assert_finds(found, red, blue, tolerance=LOSSY):
+    """`found` has the fields of `detect --json`. By its weights, `spot_finder` widens a cell by √e."""
+    margin = CELL * (math.sqrt(math.e) - 1) / 2 * np.array([-1, -1, 1, 1])
+    boxes = np.array([cell_box(red, CELL), cell_box(blue, CELL)]) + margin - [0, CELL, 0, CELL]
+    assert sorted(zip(found["class_ids"], found["labels"], strict=True)) == [(0, "red"), (1, "blue")]
+    in_order = np.array(found["boxes"])[np.argsort(found["class_ids"])]
+    np.testing.assert_allclose(in_order, boxes.clip(0, [4 * CELL, 2 * CELL] * 2), atol=tolerance)
+    assert min(found["scores"]) > 0.9
+
+
+def assert_doubled(outputs):
+    """What the program "raw" gives: twice the share of each colour."""
+    np.testing.assert_allclose(outputs["doubled"], np.tile([[[2]], [[0]], [[0.4]]], (1, 1, 2, 2)), atol=0.01)
+
+
+def assert_holds(now, stored, where=""):
+    """Every stored value is there. Keys may have been added."""
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            assert key in now, f"{where}.{key} is lost"
+            assert_holds(now[key], value, f"{where}.{key}")
+    elif isinstance(stored, list):
+        for index, pair in enumerate(zip(now, stored, strict=True)):
+            assert_holds(*pair, f"{where}[{index}]")
+    else:
+        assert now == stored, f"{where} is {now!r}, not {stored!r}"
+
+
+def notes(release):
+    """What the release was seen to hold when it wrote its files."""
+    return json.loads((release / "notes.json").read_text())
+
+
+def daemon_in(folder, address, cameras, broker_port, **settings):
+    for path in (folder / "clip").iterdir():
+        os.utime(path, ns=(CLIP_TIME_NS, CLIP_TIME_NS))
+    sinks = [
+        {"type": "jsonl", "path": "/proc/self/cwd/detections.jsonl"},
+        {"type": "mqtt", "host": "127.0.0.1", "port": broker_port},
+    ]
+    settings |= {"device": "gate", "sinks": sinks, "events": {"leave_after_s": 0.2, "snapshots_mb": 0}}
+    return DaemonProcess(folder, address, cameras, prefix=["env", "-C", folder], **settings)
+
+
+def _detect(client):
+    return [client.detect(picture(*SCENES[0]))]
+
+
+def _stream(client):
+    return list(client.stream(picture(*cells) for cells in SCENES))
+
+
+def _detect_strictly(client):
+    return [client.detect(picture(*SCENES[0]), min_score=0.9, nms_iou=0.25)]
+
+
+# What a program does with which client. Each is recorded on the wire. They are only ever added to.
+PROGRAMS = {
+    "lossless": ({"codec": "lossless"}, _detect_strictly),
+    "int8": ({"codec": "int8"}, _detect),
+    "video": ({"level": 5}, _stream),
+    "further cut": ({"route": "fitted@logits"}, _detect),
+    "picture": ({"route": "image"}, _detect),
+    "raw": ({"model": "colours"}, lambda client: client.infer(np.full((8, 8, 3), (255, 0, 51), np.uint8))),
+    "lost reference": ({"level": 5}, _stream),
+    "damaged frame": ({"codec": "int8"}, _detect),
+    "unknown model": ({"model": "absent"}, _detect),
+    "wrong token": ({"token": "not-a-token"}, _detect),
+}
+
+
+def run_program(name, address, token, cache_dir):
+    """Its result, or the error that ends it."""
+    options, program = PROGRAMS[name]
+    options = {"model": "spots", "token": token, "window": 1, "edge_runtime": "onnxruntime"} | options
+    try:
+        with splitwire.Client(address, cache_dir=cache_dir, threads=1, **options) as client:
+            return program(client)
+    except splitwire.SplitwireError as error:
+        return error
