@@ -30,6 +30,14 @@ from splitwire_splitter.prepare import ModelSource, prepare
 
 ASSETS = Path(os.environ.get("SPLITWIRE_ASSETS", Path(__file__).resolve().parents[2] / "shared"))
 ONE_THREAD = RuntimeOptions(threads=1)
+PARTS = {
+    "the two nets": ("top", "bottom"),
+    "resizing, codec, head and NMS": ("load", "resize", "encode", "decode", "head"),
+    "gRPC, both ways": ("network",),
+    "to the worker and back": ("queue",),
+}
+ON_THE_EDGE = "the edge's threads and Python"
+HAND_OVERS = (*list(PARTS)[2:], ON_THE_EDGE)
 
 # Runs all frames once, and gives the milliseconds that one took.
 Contender = Callable[[], float]
@@ -73,7 +81,22 @@ def race(contenders: dict[str, Contender], rounds: int) -> dict[str, list[float]
     return {name: [times[name] for times in times_ms[1:]] for name in contenders}
 
 
-def measure(source: ModelSource, cut: str | None, frames: list[Array], rounds: int) -> dict[str, list[float]]:
+def shares_of_a_call(client: splitwire.Client, rgb: Array) -> dict[str, float]:
+    """Where the time of one `detect` goes, as its caller sees it."""
+    start = time.perf_counter()
+    stages_ms = client.detect(rgb).timings_ms
+    call_ms = (time.perf_counter() - start) * 1000
+    shares = {title: sum(stages_ms[stage] for stage in stages) / call_ms for title, stages in PARTS.items()}
+    shares[ON_THE_EDGE] = 1 - sum(shares.values())
+    shares["all hand-overs (target: under 10%)"] = sum(shares[title] for title in HAND_OVERS)
+    return shares
+
+
+def measure(
+    source: ModelSource, cut: str | None, frames: list[Array], rounds: int
+) -> tuple[dict[str, list[float]], list[dict[str, float]]]:
+    """Each contender's times, and the shares of each single call."""
+    shares: list[dict[str, float]] = []
     with contextlib.ExitStack() as stack:
         path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "model.splitwire"
         splitwire.split(source.model, path, preset=source.preset, cut=cut or ())
@@ -86,10 +109,10 @@ def measure(source: ModelSource, cut: str | None, frames: list[Array], rounds: i
         crossing = [top.run({"pixels": preprocess(rgb, manifest.spec.input)[0]}) for rgb in frames]
         bottom = manifest.cuts[0].bottom
         print(f"{Path(source.model).name}, cut at {', '.join(map(str, bottom.inputs))}")
-        return race(
+        times_ms = race(
             {
                 "unsplit": one_at_a_time(unsplit_detector(source), frames),
-                "split": one_at_a_time(client.detect, frames),
+                "split": one_at_a_time(lambda rgb: shares.append(shares_of_a_call(client, rgb)), frames),
                 "split, streamed": all_at_once(lambda rgbs: list(client.stream(rgbs)), frames),
                 "bottom net in ONNX Runtime": one_at_a_time(
                     OnnxRuntime(bottom, bundle, ONE_THREAD).run, crossing
@@ -98,15 +121,21 @@ def measure(source: ModelSource, cut: str | None, frames: list[Array], rounds: i
             },
             rounds,
         )
+    return times_ms, shares[len(frames) :]
 
 
-def report(times_ms: dict[str, list[float]]) -> None:
+def report(times_ms: dict[str, list[float]], shares: list[dict[str, float]]) -> None:
     print_table([(name, f"{statistics.median(ms):.1f} ms a frame") for name, ms in times_ms.items()], "<>")
     rows = [("ratio", "median", "range of the rounds", "target")]
     for title, over, under, target in (
         ("latency, split / unsplit", "split", "unsplit", "at most 1.25"),
         ("throughput, streamed / one at a time", "split", "split, streamed", "at least 1.4"),
-        ("bottom net's time, MXNet / ONNX Runtime", "bottom net in MXNet", "bottom net in ONNX Runtime", ""),
+        (
+            "bottom net's time, MXNet / ONNX Runtime",
+            "bottom net in MXNet",
+            "bottom net in ONNX Runtime",
+            "at most 1.3",
+        ),
     ):
         ratios = [a / b for a, b in zip(times_ms[over], times_ms[under], strict=True)]
         rows.append(
@@ -114,6 +143,10 @@ def report(times_ms: dict[str, list[float]]) -> None:
         )
     print()
     print_table(rows, "<>><")
+    print()
+    print_table(
+        [(part, f"{statistics.median(call[part] for call in shares):.1%}") for part in shares[0]], "<>"
+    )
 
 
 def main() -> None:
@@ -130,7 +163,7 @@ def main() -> None:
     cv2.setNumThreads(1)
     frames = [load_rgb(path) for path in sorted(args.images.iterdir())[: args.frames]]
     print(f"{platform.machine()}, {os.cpu_count()} cores; {len(frames)} frames, {args.rounds} rounds")
-    report(measure(ModelSource(args.model, preset=args.preset), args.cut, frames, args.rounds))
+    report(*measure(ModelSource(args.model, preset=args.preset), args.cut, frames, args.rounds))
 
 
 if __name__ == "__main__":
