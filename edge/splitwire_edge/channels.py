@@ -1,7 +1,6 @@
 """gRPC channels to a server, with TLS and a token where they are asked for."""
 
 import functools
-import ipaddress
 import os
 import re
 import ssl
@@ -14,7 +13,7 @@ from splitwire_common.errors import UsageError
 from splitwire_common.tls_files import TlsFiles
 from splitwire_common.wire import inference_pb2 as pb
 from splitwire_common.wire import inference_pb2_grpc as rpc
-from splitwire_common.wire.settings import KEEPALIVE, Keepalive, client_options, split_address
+from splitwire_common.wire.settings import KEEPALIVE, Keepalive, client_options, is_loopback, split_address
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ def checked_credentials(
         # The message leaves the token out, as gRPC's own would not.
         if not isinstance(token, str) or not re.fullmatch(r"[!-~]{1,4096}", token := token.strip()):
             raise UsageError("a token is one word of ASCII text, as `splitwire token add` prints it")
-        if not uses_tls and not _is_loopback(address):
+        if not uses_tls and not is_loopback(split_address(address)[0]):
             raise UsageError(
                 f"the token would cross the network to {address} in the clear; "
                 "add --tls or --ca (in Python, tls=True or ca=)"
@@ -82,11 +81,3 @@ def new_stub(channel: grpc.aio.Channel, credentials: Credentials) -> rpc.SplitIn
         for method in pb.DESCRIPTOR.services_by_name["SplitInference"].methods_by_name:
             setattr(stub, method, functools.partial(getattr(stub, method), metadata=metadata))
     return stub
-
-
-def _is_loopback(address: str) -> bool:
-    host = split_address(address)[0]
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"

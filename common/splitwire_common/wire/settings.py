@@ -1,5 +1,6 @@
 """Addresses, and the gRPC settings that both ends must agree on."""
 
+import ipaddress
 import re
 from dataclasses import dataclass
 
@@ -34,12 +35,20 @@ def split_address(address: str) -> tuple[str, int]:
     return match[1], int(match[2])
 
 
+def is_loopback(host: str) -> bool:
+    """By its spelling alone: no name is looked up."""
+    try:
+        address = ipaddress.ip_address(host.removeprefix("[").removesuffix("]"))
+    except ValueError:
+        return host.lower() == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
 def client_options(address: str, keepalive: Keepalive = KEEPALIVE) -> Options:
-    is_loopback = re.fullmatch(r"localhost|127(\.\d+){3}|\[::1\]", split_address(address)[0]) is not None
     return [
         *_shared_options(DEFAULT_MAX_MESSAGE_BYTES, keepalive),
         # A proxy from the environment would take the address for its own machine.
-        ("grpc.enable_http_proxy", int(not is_loopback)),
+        ("grpc.enable_http_proxy", int(not is_loopback(split_address(address)[0]))),
         ("grpc.initial_reconnect_backoff_ms", 200),
         ("grpc.max_reconnect_backoff_ms", 2000),
         # Otherwise a new client would inherit another's connection, and its back-off.

@@ -1,7 +1,6 @@
 """What a value's type cannot tell: whether keys fit together, and whether their files will do."""
 
 import dataclasses
-import ipaddress
 import itertools
 import os
 import re
@@ -11,7 +10,7 @@ from typing import Any, TypeAlias
 from urllib.parse import urlsplit
 
 from splitwire_common.errors import UsageError
-from splitwire_common.wire.settings import split_address
+from splitwire_common.wire.settings import is_loopback, split_address
 from splitwire_edge.daemon.config import (
     CameraConfig,
     Config,
@@ -48,14 +47,6 @@ class Draft:
 
     def lacks(self, key: str) -> bool:
         return self.values.get(key) is None and key not in self.invalid
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host.removeprefix("[").removesuffix("]"))
-    except ValueError:
-        return host.lower() == "localhost"
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 def _is_header_text(text: str) -> bool:

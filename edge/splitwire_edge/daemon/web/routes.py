@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from splitwire_edge.daemon.config_checks import is_loopback
+from splitwire_common.wire.settings import is_loopback
 from splitwire_edge.daemon.status import Status
 from splitwire_edge.daemon.web.documents import camera_key, frame_document, status_document
 

@@ -12,8 +12,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from splitwire_common.errors import ListenError
-from splitwire_common.wire.settings import split_address
-from splitwire_edge.daemon.config_checks import is_loopback
+from splitwire_common.wire.settings import is_loopback, split_address
 from splitwire_edge.daemon.config_values import DEFAULT_LISTEN
 from splitwire_edge.daemon.status import Status
 from splitwire_edge.daemon.web.routes import Handler
