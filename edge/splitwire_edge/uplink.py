@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 # After so many requests for a key frame, a frame leaves its chain and so needs no reference at all.
 _MAX_REFUSALS = 2
 # After these, the server's history may lack the frame.
-_UNDECODED = (pb.FrameError.CODE_KEY_FRAME_NEEDED, pb.FrameError.CODE_INVALID_FRAME)
+UNDECODED = (pb.FrameError.CODE_KEY_FRAME_NEEDED, pb.FrameError.CODE_INVALID_FRAME)
 
 
 @dataclass(frozen=True)
@@ -171,7 +171,7 @@ class Uplink:
         call = self._stub.Infer()
         writer = None
         try:
-            await _write(call, pb.InferRequest(hello=self._hello))
+            await write_request(call, pb.InferRequest(hello=self._hello))
             response = await within(self._timeout_s, call.read())
             if response is not grpc.aio.EOF:
                 if not response.welcome.window:
@@ -214,7 +214,7 @@ class Uplink:
                 continue
             health, self._health = self._health, None
             if health and stream.welcome.takes_health:
-                await _write(stream.call, pb.InferRequest(health=health))
+                await write_request(stream.call, pb.InferRequest(health=health))
             unsent = (i for i, p in self._pending.items() if i not in stream.sent_at and not p.reply.done())
             frame_id = next(unsent, None)
             if frame_id is None or len(stream.sent_at) >= stream.welcome.window:
@@ -226,7 +226,7 @@ class Uplink:
         stream.heard_at = time.perf_counter()
         sent_at = stream.sent_at.pop(result.frame_id, None)
         slot = stream.sent_in.pop(result.frame_id, None)
-        if slot and result.error.code in _UNDECODED:
+        if slot and result.error.code in UNDECODED:
             stream.slots.drop(slot)
         pending = self._pending.get(result.frame_id)
         # A result may come after its frame has timed out, or its caller has left.
@@ -296,10 +296,10 @@ async def _write_frame(stream: _Stream, pending: _Pending) -> None:
     stream.sent_at[request.frame.id] = time.perf_counter()
     if slot:
         stream.sent_in[request.frame.id] = slot
-    await _write(stream.call, request)
+    await write_request(stream.call, request)
 
 
-async def _write(call: Any, request: pb.InferRequest) -> None:
+async def write_request(call: Any, request: pb.InferRequest) -> None:
     # The next read gives the reason for a failed write.
     with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
         await call.write(request)

@@ -19,9 +19,7 @@ from splitwire_common.wire import inference_pb2 as pb
 from splitwire_edge.channels import new_stub, open_channel
 from splitwire_edge.retry import backoff_waits_s
 from splitwire_edge.statuses import error_from_status, unreachable
-
-# After these, the server's history may lack the frame.
-_UNDECODED = (pb.FrameError.CODE_KEY_FRAME_NEEDED, pb.FrameError.CODE_INVALID_FRAME)
+from splitwire_edge.uplink import UNDECODED, write_request
 
 
 @dataclass
@@ -88,7 +86,7 @@ class Device:
         call = self._stub.Infer()
 
         async def greet() -> Any:
-            await _write(call, pb.InferRequest(hello=hello))
+            await write_request(call, pb.InferRequest(hello=hello))
             return await call.read()
 
         with contextlib.ExitStack() as on_failure:
@@ -162,7 +160,7 @@ class Device:
             stream.unanswered.add(frame_id)
             self.tally.sent += 1
             self.tally.bytes_up += request.ByteSize()
-            await _write(stream.call, request)
+            await write_request(stream.call, request)
         with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
             await stream.call.done_writing()
 
@@ -173,7 +171,7 @@ class Device:
             return
         stream.unanswered.remove(frame_id)
         # Failures from before the latest key frame are already mended.
-        if self._recording.is_chain and result.error.code in _UNDECODED and frame_id >= stream.key_frame_id:
+        if self._recording.is_chain and result.error.code in UNDECODED and frame_id >= stream.key_frame_id:
             stream.position = 0
         if self._unsent:
             self._changed.set()
@@ -191,9 +189,3 @@ class Device:
         self._held.pop(frame_id)[1].cancel()
         if self.on_frame_end:
             self.on_frame_end(pause_s)
-
-
-async def _write(call: Any, request: pb.InferRequest) -> None:
-    # The next read gives the reason for a failed write.
-    with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
-        await call.write(request)

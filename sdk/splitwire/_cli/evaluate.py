@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from splitwire._cli.arguments import positive_integer
+from splitwire._cli.arguments import positive_integer, quantity
 from splitwire._cli.console import print_table, printable, progress_bar
 from splitwire_common.errors import UsageError
 
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--labels", type=Path, metavar="FILE.json", help="COCO instances, to measure true AP too")
     add(
         "--agreement",
-        type=_agreement,
+        type=quantity("agreement"),
         default=85.0,
         metavar="A",
         help="the agreement with the unsplit model at which bytes are compared (default: 85)",
@@ -69,16 +69,6 @@ def run(args: argparse.Namespace) -> int:
         else:
             _print_text(report)
     return 1 if report.unreadable else 0
-
-
-def _agreement(text: str) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        value = 0
-    if not 1 < value <= 100:
-        raise argparse.ArgumentTypeError(f"expected a number above 1 and up to 100, such as 85, not {text!r}")
-    return value
 
 
 def _names(text: str) -> list[str]:

@@ -37,7 +37,7 @@ def examine_machine(timeout_s: float) -> list[Finding]:
         for function, names in _MACHINE.items()
     ]
     with ThreadPoolExecutor(min(_MAX_PROBES_AT_ONCE, os.cpu_count() or 1)) as pool:
-        results = pool.map(lambda probe: run_probe(probe, timeout_s, _announce), probes)
+        results = pool.map(lambda probe: run_probe(probe, timeout_s, logger.info), probes)
         return [_with_version(finding) for findings in results for finding in findings]
 
 
@@ -49,7 +49,7 @@ def examine_bundle(
     path, manifest = str(bundle.path), bundle.manifest
 
     def run(function: str, expected: list[Finding], *arguments: object) -> Iterator[Finding]:
-        found = run_probe(Probe(f"{_NETS}:{function}", expected, [path, *arguments]), timeout_s, _announce)
+        found = run_probe(Probe(f"{_NETS}:{function}", expected, [path, *arguments]), timeout_s, logger.info)
         for finding, blank in zip(found, expected, strict=True):
             yield dataclasses.replace(finding, net=blank.net, device=blank.device)
 
@@ -100,7 +100,3 @@ def _obstacle(known: Mapping[str, Finding], name: str) -> str | None:
 
 def _skipped(finding: Finding, reason: str) -> Finding:
     return dataclasses.replace(finding, state="skipped", detail=reason)
-
-
-def _announce(activity: str) -> None:
-    logger.info("%s", activity)
