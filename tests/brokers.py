@@ -2,8 +2,6 @@
 
 import getpass
 import json
-import os
-import shutil
 import socket
 import ssl
 import subprocess
@@ -16,7 +14,7 @@ import trustme
 from paho.mqtt.client import Client
 from paho.mqtt.enums import CallbackAPIVersion
 
-from tests.assets import unavailable
+from tests.programs import program
 from tests.servers import free_address, wait_until
 
 HOST = "127.0.0.1"
@@ -45,9 +43,7 @@ class Broker:
     host = HOST
 
     def __init__(self, folder, *, login=None, tls=False, settings=()):
-        self._program = shutil.which("mosquitto", path=f"{os.environ.get('PATH', '')}{os.pathsep}/usr/sbin")
-        if not self._program:
-            unavailable("mosquitto is not installed")
+        self._program = program("mosquitto")
         self._folder = Path(folder) / "mosquitto"
         self._folder.mkdir(parents=True)
         self.port, self.login, self.ca, self._process = _free_port(), login, None, None
@@ -108,9 +104,9 @@ class Received(NamedTuple):
 class Subscriber:
     """Collects `messages`, from when it is entered until the broker stops."""
 
-    def __init__(self, broker, topic="#"):
+    def __init__(self, broker):
         self.messages = []
-        self._broker, self._topic = broker, topic
+        self._broker = broker
         self._client = Client(CallbackAPIVersion.VERSION2, reconnect_on_failure=False)
         self._client.on_message = self._on_message
         self._echo = threading.Event()
@@ -123,7 +119,7 @@ class Subscriber:
         if broker.ca:
             client.tls_set(str(broker.ca), str(broker.client_certificate))
         client.connect(HOST, broker.port)
-        client.subscribe([(self._topic, 1), (self._echo_topic, 1)])
+        client.subscribe([("#", 1), (self._echo_topic, 1)])
         client.loop_start()
         self.catch_up()
         return self

@@ -1,6 +1,9 @@
+import shutil
+
 import pytest
 
 from splitwire._cli import main
+from tests.assets import unavailable
 from tests.fitted_support import fitted_square_finder
 from tests.graphs import square_finder
 from tests.servers import server
@@ -28,6 +31,18 @@ def squares_server(squares):
 def fitted_server(tmp_path_factory):
     with server(fitted_square_finder(tmp_path_factory.mktemp("fitted"))) as address:
         yield address
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not chromium:
+        unavailable("chromium is not on the PATH")
+    unwanted = ("background-networking", "component-update", "sync", "quic", "gpu")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=[f"--disable-{x}" for x in unwanted])
 
 
 @pytest.fixture

@@ -25,9 +25,9 @@ STEP_INDICES = (72, 64, 56, 48, 40)
 DEFAULT_LEVEL = 3
 
 
-def fitted_square_finder(folder, name="squares"):
+def fitted_square_finder(folder):
     """`square_finder` with the routes fitted, int8 and lossless."""
-    return with_fitted_route(square_finder(folder, name), ["colours"], [speckles(n) for n in range(12)])
+    return with_fitted_route(square_finder(folder), ["colours"], [speckles(n) for n in range(12)])
 
 
 def speckles(seed):

@@ -88,10 +88,10 @@ def run_in_mxnet(symbol_path, input_array):
     return [output.asnumpy() for output in (outputs if isinstance(outputs, list) else [outputs])]
 
 
-def save_symbol(symbol, folder, input_shapes, name="net"):
+def save_symbol(symbol, folder, input_shapes):
     """Writes it with seeded weights, and returns the symbol file's path."""
-    symbol.save(str(path := folder / f"{name}-symbol.json"))
-    save_params(folder / f"{name}-0000.params", seeded_weights(symbol, input_shapes))
+    symbol.save(str(path := folder / "net-symbol.json"))
+    save_params(folder / "net-0000.params", seeded_weights(symbol, input_shapes))
     return path
 
 
@@ -100,7 +100,7 @@ def run_imported(model, input_array):
     return open_session(content, ONE_THREAD).run(None, {model.graph.inputs[0].name: input_array})
 
 
-def assert_import_matches(symbol_path, input_array, tolerance=1e-4):
+def assert_import_matches(symbol_path, input_array):
     """Returns the imported model, which in ONNX Runtime must give what MXNet gives for the files."""
     imported = import_mxnet(symbol_path, None)
     is_nhwc = imported.input_facts.get("layout") == "NHWC"
@@ -109,5 +109,5 @@ def assert_import_matches(symbol_path, input_array, tolerance=1e-4):
     results = run_imported(model, input_array), run_in_mxnet(symbol_path, input_array)
     for value, found, expected in zip(model.graph.outputs, *results, strict=True):
         assert (tuple(value.shape), found.dtype) == (expected.shape, expected.dtype), value.name
-        np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance, err_msg=value.name)
+        np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4, err_msg=value.name)
     return model

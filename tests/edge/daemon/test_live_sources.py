@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import io
 import logging
 import os
@@ -19,17 +20,14 @@ from splitwire_edge.daemon.sources.backlog import MAX_BYTES, Arrival, Backlog
 from splitwire_edge.daemon.sources.connection import CameraError, Connection
 from tests.cameras import RtspCamera, free_port, h264_packets, http_camera, mjpeg_part, silent_camera
 from tests.graphs import scene
+from tests.servers import wait_until
 
 SMALL, LARGE = scene(red=5, cell=40), scene(blue=2, cell=60)
 PASSWORD = "p@ss#1!"
 HARD_PASSWORD = "p@s/s?#1! 5%:+é"
 
 
-def until(condition, timeout_s=30):
-    deadline_s = time.monotonic() + timeout_s
-    while not condition():
-        assert time.monotonic() < deadline_s, "the condition never held"
-        time.sleep(0.01)
+until = functools.partial(wait_until, timeout_s=30)
 
 
 @contextlib.contextmanager
@@ -330,7 +328,7 @@ def test_thousands_of_reconnects_leak_nothing(no_waits):
         http_camera([stream], fps=1000, repeat=False) as url,
         watching(url, lambda frame: frame.rgb()) as source,
     ):
-        until(lambda: source.reconnects >= 300, 100)
+        until(lambda: source.reconnects >= 300, timeout_s=100)
         before = usage()
-        until(lambda: source.reconnects >= 2300, 200)
+        until(lambda: source.reconnects >= 2300, timeout_s=200)
         assert (usage() - before < [8e6, 5, 5]).all()

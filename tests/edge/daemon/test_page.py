@@ -3,30 +3,19 @@ import dataclasses
 import io
 import itertools
 import re
-import shutil
 
 import numpy as np
 import pytest
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from splitwire_edge.daemon.config import ZoneConfig
 from splitwire_edge.daemon.status import LinkStatus, ModelStatus, SinkStatus
-from tests.assets import unavailable
 from tests.edge.daemon.web_support import AWKWARD_NAMES, Daemon, camera, latest, status
 
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 PHONE = {"width": 360, "height": 740}
 
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not chromium:
-        unavailable("chromium is not on the PATH")
-    expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=[*QUIET, "--disable-gpu"])
+expect.set_options(timeout=30_000)
 
 
 @pytest.fixture

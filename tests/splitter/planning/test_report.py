@@ -1,29 +1,16 @@
 """The report, in a real browser."""
 
 import itertools
-import shutil
 import sys
 
 import pytest
-from playwright.sync_api import sync_playwright
 
-from tests.assets import unavailable
 from tests.graphs import rewritten, save_model, split_raw
 from tests.splitter.planning.support import write_made_up_profile
 
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 AWKWARD = "<b id=x>\"R&amp;D'</b>" + "w" * 70
 LABEL_BOXES = """svg => [svg, ...svg.querySelectorAll("text")].map(e => e.getBoundingClientRect().toJSON())"""
 BRIGHTNESS = "key => getComputedStyle(document.body)[key].match(/\\d+/g).reduce((sum, n) => sum + +n, 0) / 3"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not chromium:
-        unavailable("chromium is not on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=[*QUIET, "--disable-gpu"])
 
 
 @pytest.fixture
