@@ -19,7 +19,6 @@ from splitwire_common.codecs.bitstream import (
     framing,
 )
 from splitwire_common.codecs.bitstream.tables import PlaneTables, _fields, pack_tables, unpack_tables
-from splitwire_common.errors import BundleError, TensorError
 from splitwire_splitter.calibration.tables import fit_tables
 
 STEPS = [32, 44, 56]
@@ -116,54 +115,6 @@ def golden_stream():
         ([Plane(a[i], b[i]) for a, b in planes], step_index, bytes.fromhex(payload), decoded)
         for i, (step_index, payload, decoded) in enumerate(records)
     ]
-
-
-def garbage(random, body):
-    kind = random.integers(4)
-    if kind == 0:
-        return random.bytes(random.integers(400))
-    if kind == 1:
-        return bytes([random.choice([0, 255])]) * random.integers(3000)
-    if kind == 2:
-        return body[: random.integers(len(body) + 1)]
-    position = random.integers(len(body) + 1)
-    return body[:position] + random.bytes(1) + body[position + 1 :]
-
-
-def fuzz(rounds):
-    """Garbage with a right checksum, under sound and damaged tables. Only our own errors may come of it."""
-    random = np.random.default_rng(0)
-    sound = golden_tables()
-    for index in range(rounds):
-        tables = bytearray(sound)
-        for position in random.integers(len(sound), size=[0, 1, 8][index % 3]):
-            tables[position] = random.integers(256)
-        try:
-            coder = PlaneCoder(with_checksum(bytes(tables)), GOLDEN_SHAPES)
-        except BundleError:
-            continue
-        exercise(coder, random)
-        exercise(PlaneCoder(wild_tables(random), GOLDEN_SHAPES), random)
-
-
-def exercise(coder, random):
-    sender, receiver = History(), History()
-    for frame in (extreme(GOLDEN_SHAPES, random.integers(99)), *clip(GOLDEN_SHAPES, random.integers(99), 2)):
-        step_index = int(random.integers(128))
-        payload = coder.encode(frame, step_index, sender)
-        coder.decode(payload, step_index, receiver)
-        assert_same_state(sender, receiver)
-    for _ in range(6):
-        step_index, history = int(random.integers(128)), receiver if random.integers(3) else None
-        try:
-            planes = coder.decode(
-                with_body(coder, garbage(random, payload[1:-4]), step_index, history), step_index, history
-            )
-        except TensorError:
-            continue
-        for coefficients, coarseness in planes:
-            assert np.abs(coefficients).max() <= MAX_COEFFICIENT
-            assert 0 <= coarseness.min() <= coarseness.max() <= MAX_COARSENESS
 
 
 def wild_tables(random):

@@ -13,6 +13,8 @@ from splitwire_common.manifest import Manifest, parse_manifest
 _MANIFEST = "manifest.json"
 # Everything that zipfile raises for a damaged archive.
 _ARCHIVE_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
+# zipfile unpacks the other methods without a bound, so that a kilobyte could take gigabytes.
+_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 _REMEDY = "Copy it again, or make it anew with `splitwire split`."
 
 
@@ -65,12 +67,16 @@ class Bundle:
             member = self._archive.getinfo(name)
             if member.file_size > max_bytes:
                 raise self._damaged(f"{name} has {member.file_size:,} bytes, more than {max_bytes:,}")
+            if member.compress_type not in _METHODS:
+                raise self._damaged(f"{name} is compressed with ZIP method {member.compress_type}")
             with self._archive.open(member) as file:
                 return file.read(member.file_size + 1)
         except KeyError:
             raise self._damaged(f"it has no {name}") from None
+        except EOFError as error:
+            raise self._damaged(f"{name} ends early") from error
         except _ARCHIVE_ERRORS as error:
-            raise self._damaged(str(error)) from error
+            raise self._damaged(f"{error!s:.200}") from error
 
     def _damaged(self, problem: str) -> BundleError:
         return BundleError(f"the bundle {self.path} is damaged: {problem}. {_REMEDY}")

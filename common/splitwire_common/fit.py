@@ -11,6 +11,7 @@ MAX_STEP_INDEX = 127
 MAX_GAIN = 1.125
 
 Agreement: TypeAlias = Annotated[float, Field(ge=0, le=100)]
+Macs: TypeAlias = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 class TransformedTensor(Record):
@@ -65,8 +66,8 @@ class Fit(Findings):
     # The entropy coder's integer tables.
     tables: Sha256
     # The codec's own multiply-adds, which the edge's share leaves out.
-    edge_macs: NonNegativeInt
-    cloud_macs: NonNegativeInt
+    edge_macs: Macs
+    cloud_macs: Macs
 
     @model_validator(mode="after")
     def _check(self) -> "Fit":

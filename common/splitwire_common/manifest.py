@@ -1,27 +1,30 @@
 """The manifest: everything about a bundle but the bytes of its graphs and weights. See docs/bundle.md."""
 
-import json
+import math
 from collections.abc import Iterator
 from typing import Literal
 
 import pydantic
 from pydantic import Field, NonNegativeInt, model_validator
+from pydantic_core import from_json
 
 from splitwire_common.errors import BundleError, UsageError
-from splitwire_common.fit import Fit
+from splitwire_common.fit import Fit, Macs
 from splitwire_common.limits import MAX_BUNDLE_BYTES, MAX_UNPACKED_BYTES
 from splitwire_common.net import ONNX, Net, Sha256, StoredGraph
 from splitwire_common.schema import Record, describe
 from splitwire_common.spec import ModelSpec
-from splitwire_common.tensors import TensorSpec
+from splitwire_common.tensors import TensorSpec, format_shape
 
 FORMAT_VERSION = 1
+# NumPy refuses a shape beyond these even for an empty array, and with errors of its own.
+_MAX_RANK, _MAX_EXTENT = 32, 2**59
 
 
 class StoredCut(Record):
     """The bottom net's inputs are the tensors that cross. All codecs of a cut share its bottom net."""
 
-    edge_macs: NonNegativeInt
+    edge_macs: Macs
     bottom: Net
 
 
@@ -85,7 +88,7 @@ class Manifest(Record):
     format_version: int = FORMAT_VERSION
     source: str
     spec: ModelSpec
-    total_macs: NonNegativeInt
+    total_macs: Macs
     cuts: tuple[StoredCut, ...] = Field(min_length=1)
     # The best comes first.
     routes: tuple[Route, ...] = Field(min_length=1)
@@ -99,6 +102,8 @@ class Manifest(Record):
         if any(route.cut >= len(self.cuts) for route in self.routes):
             raise ValueError("a route refers to a cut that is not there")
         for net in self._nets():
+            for tensor in (*net.inputs, *net.outputs):
+                _check_extent(tensor)
             if not net.inputs or not all(tensor.is_static for tensor in net.inputs):
                 raise ValueError("a net has no inputs of fixed shapes")
             if (unpacked := sum(tensor.nbytes for tensor in net.inputs)) > MAX_UNPACKED_BYTES:
@@ -114,7 +119,28 @@ class Manifest(Record):
             raise ValueError("a route refers to a file that is not listed")
         if (total := sum(self.file_sizes.values())) > MAX_BUNDLE_BYTES:
             raise ValueError(f"its files hold {total:,} bytes; the limit is {MAX_BUNDLE_BYTES:,}")
+        self._check_ends()
         return self
+
+    def _check_ends(self) -> None:
+        """All routes and the whole model take the spec's picture, and give the same tensors."""
+        width, height = self.spec.input.fixed_size
+        pixels = (1, height, width, self.spec.input.channels)
+        for route in self.routes:
+            if [(tensor.dtype, tensor.shape) for tensor in route.top.inputs] != [("uint8", pixels)]:
+                raise ValueError(
+                    f"the top net of route {route.name!r} takes {', '.join(map(str, route.top.inputs))}, "
+                    f"and the spec gives uint8 {format_shape(pixels)}"
+                )
+        _check_extent(picture := self.whole.input)
+        if not picture.is_static or picture.size != math.prod(pixels):
+            raise ValueError(f"the whole model takes {picture}, and the spec gives {format_shape(pixels)}")
+        for cut in self.cuts:
+            if sorted(names := [tensor.name for tensor in cut.bottom.outputs]) != sorted(self.whole.outputs):
+                raise ValueError(
+                    f"a bottom net gives {', '.join(map(repr, names))}, "
+                    f"and the whole model {', '.join(map(repr, self.whole.outputs))}"
+                )
 
     def _nets(self) -> Iterator[Net]:
         yield from (cut.bottom for cut in self.cuts)
@@ -134,12 +160,19 @@ class Manifest(Record):
         return self.model_dump_json().encode()
 
 
+def _check_extent(tensor: TensorSpec) -> None:
+    shape = tensor.shape or ()
+    if len(shape) > _MAX_RANK or math.prod(size or 1 for size in shape) > _MAX_EXTENT:
+        raise ValueError(f"tensor {tensor.name!r} has more axes or values than any array")
+
+
 def parse_manifest(content: bytes, origin: str) -> Manifest:
     """`origin` is what error messages call the bundle."""
     try:
-        table = json.loads(content)
+        # Unlike the json module, it refuses what could not be written again: deep nesting, half characters.
+        table = from_json(content)
         version = table["format_version"]
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
+    except (ValueError, KeyError, TypeError) as error:
         raise BundleError(f"{origin} is damaged: its manifest cannot be read") from error
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise BundleError(
@@ -148,7 +181,7 @@ def parse_manifest(content: bytes, origin: str) -> Manifest:
         )
     try:
         if version != FORMAT_VERSION:
-            raise BundleError(f"{origin} is damaged: there is no format version {version!r}")
+            raise BundleError(f"{origin} is damaged: there is no format version {version!r:.60}")
         return Manifest.model_validate(table)
     except pydantic.ValidationError as error:
-        raise BundleError(f"{origin} has an invalid manifest: {describe(error)}") from error
+        raise BundleError(f"{origin} has an invalid manifest: {describe(error):.2000}") from error

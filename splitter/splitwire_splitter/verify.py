@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from splitwire_cloud.runtime_choice import RUNTIMES
 from splitwire_common.bundle import Bundle
 from splitwire_common.codecs import Codec, resolve_level
-from splitwire_common.errors import FrameError, ModelError, RuntimeUnavailableError
+from splitwire_common.errors import BundleError, FrameError, ModelError, RuntimeUnavailableError
 from splitwire_common.heads import Postprocessor
 from splitwire_common.manifest import Route
 from splitwire_common.runtimes.base import RuntimeOptions
@@ -96,6 +96,11 @@ def verify(bundle: Bundle, pictures: Iterable[tuple[str, Array]]) -> Verificatio
 def _compare(
     check: Check, expected: Tensors, actual: Tensors, postprocess: Postprocessor | None, bundle: Bundle
 ) -> str | None:
+    if expected.keys() != actual.keys():
+        raise BundleError(
+            f"the bundle is damaged: its whole model gives {', '.join(map(repr, expected))}, "
+            f"and its manifest lists {', '.join(map(repr, actual))}. Split the model again."
+        )
     expected = {name: array.astype(actual[name].dtype, copy=False) for name, array in expected.items()}
     if postprocess:
         wanted, found = postprocess(expected), postprocess(actual)

@@ -8,7 +8,13 @@ import numpy as np
 
 from splitwire_cloud.mxnet_loader import load_mxnet, reason
 from splitwire_cloud.mxnet_symbol import DTYPE, DTYPE_CODES, SHAPE, VARIABLE, parse_ints
-from splitwire_common.errors import InferenceError, ModelError, RuntimeUnavailableError, SplitwireError
+from splitwire_common.errors import (
+    BundleError,
+    InferenceError,
+    ModelError,
+    RuntimeUnavailableError,
+    SplitwireError,
+)
 from splitwire_common.files import FileStore, MemoryStore
 from splitwire_common.manifest import WholeModel
 from splitwire_common.memory import release_freed_memory
@@ -21,6 +27,8 @@ from splitwire_common.tensors import Array, Tensors
 from splitwire_splitter.graph.pixel_input import scale_pixels
 from splitwire_splitter.graph.selection import selected_outputs
 from splitwire_splitter.importers.imported import MxnetOriginal
+from splitwire_splitter.importers.mxnet.symbol import parse_symbol
+from splitwire_splitter.importers.mxnet.translation import check_symbol
 from splitwire_splitter.onnx_export import store_onnx
 from splitwire_splitter.prepare import PreparedModel
 
@@ -74,14 +82,12 @@ def open_mxnet_original(whole: WholeModel, store: FileStore) -> Run:
     assert whole.mxnet is not None
     release_freed_memory()
     mx = load_mxnet()
-    text = bytes(store.read(whole.mxnet.graph)).decode()
-    weights = {}
-    for node in json.loads(text)["nodes"]:
-        if node["op"] == VARIABLE and (sha256 := whole.mxnet.weights.get(node["name"])):
-            values = np.frombuffer(store.read(sha256), _DTYPES[node["attrs"][DTYPE]])
-            weights[node["name"]] = mx.nd.ndarray.array(
-                values.reshape(parse_ints(node["attrs"][SHAPE])), dtype=values.dtype
-            )
+    try:
+        text, weights = _read_symbol(mx, whole.mxnet, store, len(whole.outputs))
+    except (KeyError, ModelError, RecursionError, ValueError, mx.MXNetError) as error:
+        raise BundleError(
+            f"the bundle's original MXNet symbol is damaged: {error!s:.1000}. Split the model again."
+        ) from error
 
     def run(inputs: Tensors) -> dict[str, Array]:
         (array,) = inputs.values()
@@ -97,6 +103,21 @@ def open_mxnet_original(whole: WholeModel, store: FileStore) -> Run:
         return dict(zip(whole.outputs, arrays, strict=True))
 
     return run
+
+
+def _read_symbol(mx: Any, graph: StoredGraph, store: FileStore, outputs: int) -> tuple[str, dict[str, Any]]:
+    """Its JSON and its weights. It passes the importer's checks again, since MXNet crashes without them."""
+    symbol = parse_symbol(bytes(store.read(graph.graph)).decode())
+    check_symbol(symbol)
+    if len(symbol.heads) != outputs:
+        raise ValueError(f"it has {len(symbol.heads)} outputs, and the manifest lists {outputs}")
+    weights = {}
+    for node in symbol.nodes:
+        if node.is_variable and (sha256 := graph.weights.get(node.name)):
+            values = np.frombuffer(store.read(sha256), _DTYPES[node.attrs[DTYPE]])
+            values = values.reshape(parse_ints(node.attrs[SHAPE]))
+            weights[node.name] = mx.nd.ndarray.array(values, dtype=values.dtype)
+    return symbol.to_json(), weights
 
 
 def _run_session(session: Any, what: str, failure: type[SplitwireError]) -> Run:

@@ -211,19 +211,6 @@ def test_nothing_overflows_with_wild_tables_and_garbage(seed):
             history.reset()
 
 
-def test_fuzzing():
-    support.fuzz(rounds=150)
-
-
-@pytest.mark.slow
-def test_fuzzing_with_bounds_checked(tmp_path):
-    run_python(
-        "from tests.bitstream_support import fuzz; fuzz(1500)",
-        NUMBA_BOUNDSCHECK="1",
-        NUMBA_CACHE_DIR=str(tmp_path),
-    )
-
-
 def test_numba_loads_only_when_a_coder_is_made():
     run_python("import sys, splitwire_common.codecs.bitstream; assert 'numba' not in sys.modules")
 

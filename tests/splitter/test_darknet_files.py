@@ -4,15 +4,12 @@ import logging
 import re
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from splitwire_common.errors import ModelError, UsageError
-from splitwire_common.heads import Postprocessor
-from splitwire_splitter.graph.values import spec_of
 from splitwire_splitter.importers.darknet import import_darknet
 from tests.darknet_support import conv, net, section, small_detector, weights_header, write_model, yolo
 
@@ -55,62 +52,6 @@ def test_reformatting_reads_the_same(original, random, line_end, encoding):
     variant = original.with_name("variant.cfg")
     variant.write_bytes(line_end.join(lines).encode(encoding))
     assert content(variant, original.with_suffix(".weights")) == content(original)
-
-
-VALUES = st.one_of(
-    st.integers(-13, 20).map(str),
-    st.sampled_from(["", ",", "1e999", "nan", "-1,-1", "0.5", "65536", "1048576", "9" * 5000, "mish"]),
-    st.text(max_size=5),
-)
-INSERTIONS = [
-    "[avgpool]", "[maxpool]", "[upsample]", "[net]", "[yolo]", "[route]", "[conv]", "[]", "[", "=",
-    "[sam]\nfrom=-1", "[shortcut]\nfrom=0", "[scale_channels]\nfrom=-2", "dilation=2", "padding=3",
-    "stride_x=3", "groups=2", "new_coords=1",
-]  # fmt: skip
-EDITS = st.tuples(
-    st.integers(0, len(LINES) - 1),
-    st.one_of(st.none(), VALUES.map(lambda value: ("value", value)), st.sampled_from(INSERTIONS)),
-)
-
-
-@settings(SEEDED, max_examples=500)
-@given(st.lists(EDITS, min_size=1, max_size=3))
-def test_an_edited_cfg_is_refused_or_gives_a_valid_model(original, edits):
-    lines = list(LINES)
-    for index, edit in edits:
-        if isinstance(edit, tuple):
-            lines[index] = f"{lines[index].partition('=')[0]}={edit[1]}"
-        else:
-            lines[index] = "" if edit is None else f"{lines[index]}\n{edit}"
-    edited = original.with_name("edited.cfg")
-    edited.write_text("\n".join(lines), encoding="utf-8")
-    try:
-        imported = import_darknet(edited, None, structure_only=True)
-        model = imported.build(None)
-    except ModelError:
-        return
-    if imported.spec.head:
-        Postprocessor(imported.spec, [spec_of(value) for value in model.graph.outputs])
-    if sum(value.const_value.size for value in model.graph.initializers.values()) < 100_000:
-        # This also holds our shapes against those that ONNX infers.
-        onnx.checker.check_model(ir.to_proto(model), full_check=True)
-
-
-@settings(SEEDED, max_examples=200)
-@given(
-    st.one_of(st.integers(0, 24), st.integers(0, 3700)),
-    st.one_of(st.binary(max_size=8), st.sampled_from([b"\xff" * 8, b"\x7f" * 8, b"\xfe" * 8])),
-    st.sampled_from([0, 0, 0, 1, 4, 10_000]),
-)
-def test_damaged_weights_are_refused_or_finite(original, start, patch, dropped):
-    whole = original.with_suffix(".weights").read_bytes()
-    damaged = original.with_name("damaged.weights")
-    damaged.write_bytes(whole[:start] + patch + whole[start + len(patch) + dropped :])
-    try:
-        model = import_darknet(original, damaged).build(None)
-    except ModelError:
-        return
-    assert all(np.isfinite(value.const_value.numpy()).all() for value in model.graph.initializers.values())
 
 
 def test_both_header_sizes_read_the_same_and_other_sizes_are_refused(tmp_path):

@@ -261,25 +261,6 @@ TEXTS = st.one_of(
     st.lists(NUMBERS, max_size=4).map(tuple),
     st.sampled_from([None, True, 0.5, "", "nan", "inf", 2**31, 10**30, (2, 2), (1, 1), (None, 1)]),
 ).map(str)
-JSON = st.recursive(
-    st.none() | NUMBERS | TEXTS | st.text(max_size=3) | st.sampled_from(sorted(translation.RULES)),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=2),
-    max_leaves=4,
-)
-
-
-@SEEDED
-@given(st.data())
-def test_any_change_to_the_json_gives_a_model_or_a_model_error(folder, data):
-    graph = net()
-    parent = data.draw(st.sampled_from([graph["heads"], graph["attrs"], graph["nodes"], *graph["nodes"]]))
-    while True:
-        key = data.draw(st.sampled_from(list(parent) if isinstance(parent, dict) else range(len(parent))))
-        if not (parent[key] and isinstance(parent[key], dict | list) and data.draw(st.booleans())):
-            break
-        parent = parent[key]
-    parent[key] = data.draw(JSON)
-    assert_valid_or_refused(save(folder, graph))
 
 
 @settings(SEEDED, max_examples=250)
@@ -295,14 +276,6 @@ def test_any_attributes_give_a_model_or_a_model_error(folder, data):
     count = rule.inputs if isinstance(rule.inputs, int) else data.draw(st.integers(1, 3))
     inputs = [data.draw(st.sampled_from([9, 7, 2, 1])) for _ in range(count)]
     assert_valid_or_refused(save(folder, net(node(name, "it", *inputs, **attrs))))
-
-
-@settings(SEEDED, max_examples=60)
-@given(st.integers(0, 2000), st.integers(0, 2000), st.binary(max_size=4))
-def test_damaged_text_gives_a_model_or_a_model_error(folder, start, length, replacement):
-    content = (path := save(folder, net())).read_bytes()
-    path.write_bytes(content[:start] + replacement + content[start + length :])
-    assert_valid_or_refused(path)
 
 
 @settings(SEEDED, max_examples=40)

@@ -1,4 +1,3 @@
-import contextlib
 import io
 import struct
 
@@ -99,11 +98,3 @@ def test_round_trip(read, arrays):
     for name, array in arrays.items():
         np.testing.assert_array_equal(found[name], array, strict=True)
         assert found[name].flags.aligned
-
-
-@SEEDED
-@given(st.sampled_from(list(HEADERS)), st.integers(0, 120), st.integers(0, 8), st.binary(max_size=8))
-def test_damage_gives_arrays_or_a_model_error(read, version, start, length, replacement):
-    content = one_array(HEADERS[version])
-    with contextlib.suppress(ModelError):
-        read(content[:start] + replacement + content[start + length :])

@@ -9,6 +9,7 @@ from splitwire_common.codecs.bitstream import MAX_COEFFICIENT, History, Plane, P
 from splitwire_common.errors import BundleError, TensorError
 from splitwire_common.files import FileStore
 from splitwire_common.fit import Fit
+from splitwire_common.limits import MAX_UNPACKED_BYTES
 from splitwire_common.net import Net
 from splitwire_common.runtimes.base import Runtime, RuntimeOptions
 from splitwire_common.tensors import Array, Tensors, TensorSpec, check_finite
@@ -29,6 +30,10 @@ class FittedCoder:
             peaks.append(TensorSpec(name=names.peak, dtype="float32", shape=(1, 1)))
         self.top_outputs = [*self._integers, *peaks]
         self._check_synthesis(crossing)
+        if (unpacked := sum(spec.nbytes for spec in self._integers[::2])) > MAX_UNPACKED_BYTES:
+            raise BundleError(
+                f"the codec's coefficients take {unpacked:,} bytes; the limit is {MAX_UNPACKED_BYTES:,}"
+            )
         self._tables = bytes(store.read(fit.tables))
         self._opening = threading.Lock()
         self._planes: PlaneCoder | None = None

@@ -46,10 +46,11 @@ def ask_mxnet(mx: Any, op: Operation) -> list[tuple[Shape, str]]:
             # It warns of what it cannot infer, which is reported below.
             warnings.simplefilter("ignore")
             symbol = mx.sym.load_json(graph.to_json())
-            shapes, types = symbol.infer_shape_partial()[1], symbol.infer_type()[1]
+            # The complete forms of these two print their failures to stdout.
+            shapes, types = symbol.infer_shape_partial()[1], symbol.infer_type_partial()[1]
     except (mx.MXNetError, ValueError, KeyError) as error:
         raise InvalidNodeError(f"is refused by MXNet: {reason(error)}") from error
-    if not shapes or not types or not all(shape and min(shape) > 0 for shape in shapes):
+    if not shapes or not types or None in types or not all(shape and min(shape) > 0 for shape in shapes):
         raise InvalidNodeError("gives a shape or type that MXNet cannot tell before it runs")
     outputs = [(tuple(shape), np.dtype(dtype).name) for shape, dtype in zip(shapes, types, strict=True)]
     for shape, dtype in outputs:

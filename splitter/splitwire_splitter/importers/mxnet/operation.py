@@ -14,6 +14,7 @@ from splitwire_splitter.graph.builder import GraphBuilder
 from splitwire_splitter.graph.folding import infer_node
 from splitwire_splitter.graph.values import static_shape
 from splitwire_splitter.importers.mxnet.attributes import Attributes, InvalidNodeError
+from splitwire_splitter.importers.mxnet.constant_budget import ConstantBudget
 from splitwire_splitter.importers.mxnet.symbol import Node
 
 Shape: TypeAlias = tuple[int, ...]
@@ -53,10 +54,17 @@ def check_constant_size(*shape: int) -> None:
 class Operation(Attributes):
     """One node with its inputs, whose shapes and types are known."""
 
-    def __init__(self, node: Node, inputs: list[ir.Value], model: ir.Model, builder: GraphBuilder) -> None:
+    def __init__(
+        self,
+        node: Node,
+        inputs: list[ir.Value],
+        model: ir.Model,
+        builder: GraphBuilder,
+        budget: ConstantBudget,
+    ) -> None:
         super().__init__(node.attrs)
         self.node, self.inputs, self.builder = node, inputs, builder
-        self._model = model
+        self._model, self._budget = model, budget
 
     @property
     def x(self) -> ir.Value:
@@ -118,13 +126,13 @@ class Operation(Attributes):
         if (shape := static_shape(value)) is None:
             raise UntranslatableError("with an unknown shape")
         check_size(shape)
-        return value
+        return self._budget.charge(value)
 
     def constant(self, data: Any, dtype: str | None = None) -> ir.Value:
         """Of the first input's type, unless another is given."""
         with np.errstate(over="ignore", invalid="ignore"):
             array = np.asarray(data).astype(dtype or dtype_of(self.x))
-        return self.builder.constant(array, name=f"{self.node.name}/constant")
+        return self._budget.charge(self.builder.constant(array, name=f"{self.node.name}/constant"))
 
     def indices(self, numbers: Sequence[int]) -> ir.Value:
         return self.constant(numbers, "int64")

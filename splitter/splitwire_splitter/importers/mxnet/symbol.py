@@ -78,14 +78,16 @@ def blame(node: Node) -> Iterator[None]:
 
 def read_symbol(path: Path) -> Symbol:
     try:
-        return _parse(json.loads(read_text(path)))
+        return parse_symbol(read_text(path))
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{path} is not a valid MXNet symbol: {error}") from error
 
 
-def _parse(document: Any) -> Symbol:
+def parse_symbol(text: str) -> Symbol:
+    """Raises ValueError, or RecursionError for deep nesting."""
+    document = json.loads(text)
     lists = [document.get(key) for key in ("nodes", "heads")] if isinstance(document, dict) else [None]
     if not all(isinstance(found, list) and found for found in lists):
         raise ValueError("it needs a list of 'nodes' and a list of 'heads'")

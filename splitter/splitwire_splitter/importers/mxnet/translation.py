@@ -22,6 +22,7 @@ from splitwire_splitter.importers.mxnet import (
     window_rules,
 )
 from splitwire_splitter.importers.mxnet.attributes import InvalidNodeError
+from splitwire_splitter.importers.mxnet.constant_budget import ConstantBudget
 from splitwire_splitter.importers.mxnet.native_nodes import ask_mxnet, emit_native
 from splitwire_splitter.importers.mxnet.operation import Count, Operation, UntranslatableError
 from splitwire_splitter.importers.mxnet.symbol import Node, Output, Symbol, blame
@@ -78,12 +79,13 @@ def _check_node(node: Node) -> int | None:
         raise attributes.invalid("num_outputs", f"at most {_MAX_OUTPUTS}")
     if attributes.integer("num_args", 0) > len(node.inputs):
         raise InvalidNodeError(f"has {len(node.inputs)} inputs; expected {attributes.integer('num_args')}")
-    if _refusal(node) is not None:
+    if (rule := RULES.get(node.op)) is None:
         return None
-    rule = RULES[node.op]
-    if len(node.inputs) != (expected := _count(rule.inputs, node)):
+    is_taken, expected = rule.refusal(node) is None, _count(rule.inputs, node)
+    # An attribute that the rule refuses may bring further inputs, but none takes any away.
+    if len(node.inputs) < expected or (is_taken and len(node.inputs) > expected):
         raise InvalidNodeError(f"has {len(node.inputs)} inputs; expected {expected}")
-    return _count(rule.outputs, node)
+    return _count(rule.outputs, node) if is_taken else None
 
 
 def _count(count: Count, node: Node) -> int:
@@ -125,6 +127,7 @@ class _Translation:
             for node in symbol.nodes
             if node.is_variable
         }
+        self._budget = ConstantBudget(value for (value,) in self._outputs.values() if value is not picture)
         self._refusals: list[str] = []
         self._obstacles: list[str] = []
 
@@ -151,7 +154,8 @@ class _Translation:
     def _add(self, node: Node) -> None:
         refusal, op = _refusal(node), None
         if all(source.node in self._outputs for source in node.inputs):
-            op = Operation(node, [self._value(source) for source in node.inputs], self._model, self._builder)
+            inputs = [self._value(source) for source in node.inputs]
+            op = Operation(node, inputs, self._model, self._builder, self._budget)
         if op is not None and refusal is None:
             try:
                 self._record(op, RULES[node.op].translate(op))
@@ -192,7 +196,7 @@ class _Translation:
         if not is_own:
             copy = self._builder.op("Identity", value, name=output.name)
             copy.type, copy.shape = value.type, value.shape
-            return copy
+            return self._budget.alias(copy, value)
         if value.name != output.name:
             value.name = self._builder.unique_name(output.name)
         return value

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from splitwire_cloud.mxnet_symbol import DTYPE_CODES
 from splitwire_common.errors import ModelError
 from splitwire_common.tensors import Array, format_shape
 from splitwire_splitter.importers.mxnet.symbol import Node, Symbol, blame
@@ -89,6 +90,8 @@ def _symbol_of(params_path: Path) -> Path:
 
 
 def _checked(variable: Node, array: Array) -> Array:
+    if array.dtype.name not in DTYPE_CODES:
+        raise ModelError(f"{variable} is {array.dtype} in the weights; save it as float32, or as int32")
     array = array.reshape(array.shape or (1,))
     with blame(variable):
         declared = variable.attributes.integers("__shape__", array.shape)
