@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import re
+import shutil
 from collections.abc import Container
 from pathlib import Path
 
@@ -59,6 +60,12 @@ class FileCache:
             for path in (self._folder / "files").iterdir():
                 if path.name not in sha256s:
                     path.unlink()
+
+    def free_bytes(self) -> int:
+        try:
+            return shutil.disk_usage(self._folder).free
+        except OSError:
+            return 0
 
     def last_digest(self, address: str, model: str) -> str:
         """The bundle that this server last had under this name, or an empty string."""

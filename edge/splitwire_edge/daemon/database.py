@@ -56,23 +56,29 @@ class Database:
             if self.connection.in_transaction:
                 self.connection.execute("ROLLBACK")
 
-    def write(self, change: Callable[[], object], evict: Callable[[int], Sequence[T]]) -> Sequence[T]:
+    def write(
+        self, change: Callable[[], object], evict: Callable[[int], Sequence[T]], *, for_disk: bool = True
+    ) -> Sequence[T]:
         """Runs `change`, after as few evictions as make room for it, and returns what was evicted.
 
         `evict(n)` deletes the n oldest rows, or all if there are fewer, and returns one item for each.
         Both share a transaction, so if this raises sqlite3.Error, nothing has been lost.
+        Unless `for_disk`, only the file's own bound evicts, and a full disk raises.
         """
         count = 0
         while True:
             evicted: Sequence[T] = ()
+            is_within_bound = False
             try:
                 with self.transaction():
                     evicted = evict(count) if count else ()
                     change()
+                    # New pages reach the disk only with the commit.
+                    is_within_bound = True
                 return evicted
             except sqlite3.OperationalError:
                 # The bound, a full disk and a quota each have another error code.
-                if len(evicted) < count:
+                if len(evicted) < count or (is_within_bound and not for_disk):
                     raise
                 count = count * 2 or 1
 
@@ -89,12 +95,15 @@ class Database:
         self._limit_size()
         return evicted
 
-    def leave_free(self, share: float, most_bytes: int) -> None:
-        """Stops the file from growing into this last part of its disk, as the disk is now."""
-        with contextlib.suppress(OSError):
+    def leave_free(self, share: float, most_bytes: int) -> bool:
+        """Keeps the file out of this last part of its disk, as the disk is now. True if it can grow."""
+        try:
             disk = shutil.disk_usage(self.path.parent)
-            spare_bytes = max(0, disk.free - min(int(share * disk.total), most_bytes))
-            self._limit_size(self._pragma("page_count") * _PAGE_BYTES + spare_bytes)
+        except OSError:
+            return False
+        spare_bytes = max(0, disk.free - min(int(share * disk.total), most_bytes))
+        self._limit_size(self._pragma("page_count") * _PAGE_BYTES + spare_bytes)
+        return spare_bytes > 0
 
     def release_unused_room(self) -> None:
         if self._pragma("freelist_count"):

@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import errno
 import logging
+import math
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from splitwire_common.errors import BundleError, ServerError, ServerUnavailableError, SplitwireError
 from splitwire_common.memory import release_freed_memory
@@ -27,6 +30,14 @@ logger = logging.getLogger(__name__)
 _RETRY_S = 2.0
 # A version that does not load may have cost a download, and minutes for building an engine.
 _RELOAD_S = 600.0
+
+
+class _Unloadable(NamedTuple):
+    """A version that is tried again at this time, or as soon as the disk has this much room."""
+
+    digest: str = ""
+    retry_at: float = 0.0
+    needed_bytes: float = math.inf
 
 
 class LoadedModel:
@@ -80,7 +91,7 @@ class ModelKeeper:
         self._retired: list[LoadedModel] = []
         self._problem = "it waits for the server, since it is not in the cache"
         self._retry_s = _RETRY_S
-        self._offered, self._unloadable = "", ("", 0.0)
+        self._offered, self._unloadable = "", _Unloadable()
 
     @property
     def digests(self) -> set[str]:
@@ -155,12 +166,17 @@ class ModelKeeper:
             if self.current and self.current.info.digest == version.digest:
                 self._problem = ""
                 return
-            if version.digest == self._unloadable[0] and time.monotonic() < self._unloadable[1]:
+            digest, retry_at, needed_bytes = self._unloadable
+            is_too_soon = version.digest == digest and time.monotonic() < retry_at
+            if is_too_soon and await asyncio.to_thread(self._store.files.free_bytes) < needed_bytes:
                 return
             model = LoadedModel(version, self._config, self._link.budget)
-            size_mb = sum(version.manifest.file_sizes[sha256] for sha256 in model.files) / 1e6
+            size_bytes = sum(version.manifest.file_sizes[sha256] for sha256 in model.files)
             logger.info(
-                "model %s: fetching version %.12s, up to %.1f MB", version.name, version.digest, size_mb
+                "model %s: fetching version %.12s, up to %.1f MB",
+                version.name,
+                version.digest,
+                size_bytes / 1e6,
             )
             try:
                 await session.guarded(fetcher.files(version, model.files))
@@ -168,7 +184,9 @@ class ModelKeeper:
             except ServerError:
                 raise
             except SplitwireError as error:
-                self._unloadable = version.digest, time.monotonic() + _RELOAD_S
+                is_disk_full = getattr(error.__cause__, "errno", None) == errno.ENOSPC
+                needed_bytes = size_bytes if is_disk_full else math.inf
+                self._unloadable = _Unloadable(version.digest, time.monotonic() + _RELOAD_S, needed_bytes)
                 raise BundleError(f"version {version.digest[:12]} cannot run: {error}") from error
             self._switch_to(model, f"from {session.address}")
             await asyncio.to_thread(self._store.remember, self.wanted, version)

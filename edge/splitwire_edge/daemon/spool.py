@@ -5,6 +5,7 @@ import collections
 import functools
 import logging
 import sqlite3
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -23,6 +24,8 @@ T = TypeVar("T")
 _SETTLE_S = 0.5
 # Frames of files are never evicted, so they leave the rest to live ones.
 _SHARE_FOR_FILES = 0.5
+# Once the link is back, no write may come to show that a full disk has room again.
+_RECHECK_S = 5.0
 
 
 class Spool:
@@ -39,7 +42,7 @@ class Spool:
         self._is_closing = False
         self.counts: collections.Counter[Group] = self._file.counts.copy()
         self._used_bytes = self._spooled = self._replayed = self._evicted = 0
-        self._problem = ""
+        self._problem, self._checked_at = "", 0.0
 
     def status(self, is_refused: Callable[[str], bool]) -> SpoolStatus:
         return SpoolStatus(
@@ -105,8 +108,9 @@ class Spool:
         loop, settled_at = asyncio.get_running_loop(), 0.0
         while not self._is_closing or self._arrivals:
             await self._work.until(
-                lambda: self._arrivals or self._is_closing or self._removed or self._places
+                lambda: self._arrivals or self._is_closing or self._removed or self._places, _RECHECK_S
             )
+            await self._recheck()
             remaining_s = settled_at + _SETTLE_S - loop.time()
             await self._work.until(lambda: self._arrivals or self._is_closing, remaining_s)
             arrivals, self._arrivals = self._arrivals, []
@@ -152,10 +156,15 @@ class Spool:
             self._file.settle([], places)
             return True
 
-        if await self._call(settle, False):
-            self._problem = "" if not self.counts else self._problem
-        else:
+        if (removed or places) and not await self._call(settle, False):
             self._removed, self._places = removed + self._removed, places | self._places
+
+    async def _recheck(self) -> None:
+        if self._problem and time.monotonic() > self._checked_at + _RECHECK_S:
+            self._checked_at = time.monotonic()
+            if await self._call(self._file.has_room_on_disk, False):
+                self._problem = ""
+                self._changes.notify()
 
     def _count_evicted(self, cameras: list[str]) -> None:
         if cameras and not self._evicted:
@@ -181,6 +190,7 @@ class Spool:
         )
         if problem and problem != self._problem:
             logger.warning("%s", problem)
-        self._problem = problem or self._problem
+        if problem:
+            self._problem, self._checked_at = problem, time.monotonic()
         self._changes.notify()
         return result

@@ -98,6 +98,9 @@ class SpoolFile:
         """After the bound was lowered. Gives the camera of each evicted frame."""
         return self._uncount(self.database.shrink(self._evict))
 
+    def has_room_on_disk(self) -> bool:
+        return self.database.leave_free(_FREE_SHARE, _FREE_BYTES)
+
     def add(self, frames: Sequence[SpooledFrame], *, evicting: bool) -> list[str]:
         """Gives the camera of each evicted frame."""
         added: list[SpooledFrame] = []

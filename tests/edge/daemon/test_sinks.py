@@ -167,19 +167,20 @@ def test_a_full_outbox_evicts_the_oldest_and_counts_them(tmp_path, down):
     assert frames(down.records) == list(range(dropped, 300))
 
 
-def test_a_full_disk_evicts_the_oldest_too(tmp_path, down):
+def test_a_full_disk_evicts_the_oldest_too_once_megabytes_wait_in_memory(tmp_path, down):
     script = """
 import resource
 resource.setrlimit(resource.RLIMIT_FSIZE, (600_000, 600_000))
 with running(folder, webhook(sys.argv[2])) as sinks:
-    wait_for(send(sinks, range(200), durable=True, padding=10_000))
+    wait_for(send(sinks, range(600), durable=True, padding=10_000)[:200])
 print(counts(sinks)[2])"""
     dropped = int(run_script(script, tmp_path, down.url).stdout)
-    assert 100 < dropped < 190
     recover(down)
     with running(tmp_path, webhook(down.url)) as sinks:
         drain(sinks)
-    assert frames(down.records) == list(range(dropped, 200))
+    first, kept = frames(down.records)[0], 600 - dropped
+    assert (100 < first < 200, kept > 30) == (True, True)
+    assert frames(down.records) == list(range(first, first + kept))
 
 
 def test_without_a_disk_the_newest_records_wait_in_bounded_memory(tmp_path, down, monkeypatch, caplog):

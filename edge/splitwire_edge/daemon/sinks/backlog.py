@@ -214,13 +214,15 @@ class Backlog:
             messages = [entry.message for entry in entries if entry.message.number > ended]
             if not messages and self._deleted >= min(ended, self._stored):
                 return
+            # While records wait in memory, files and the replay pause, so at first a full disk costs none.
+            is_urgent = self._memory_bytes > MAX_MEMORY_BYTES // 2
         with self._disk_lock:
             try:
-                evicted = self._outbox.write(messages, ended)
+                evicted = self._outbox.write(messages, ended, is_urgent)
             except sqlite3.Error as error:
                 if not self._outbox.recover(error):
                     raise
-                self._outbox.write(messages, ended)
+                self._outbox.write(messages, ended, is_urgent)
                 evicted = self._stored
             with self._lock:
                 is_loss = evicted > self._ended

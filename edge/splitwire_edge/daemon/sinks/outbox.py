@@ -49,7 +49,7 @@ class Outbox:
                     f"cannot use {path}: {error}. Give state_dir a folder that is writable and has room."
                 ) from error
 
-    def write(self, messages: Sequence[Message], ended: int) -> int:
+    def write(self, messages: Sequence[Message], ended: int, may_evict_for_disk: bool) -> int:
         """Also deletes those up to `ended`. Returns the highest number that was evicted, or 0."""
         rows = [(m.number, m.kind, m.camera.encode(errors="surrogatepass"), m.payload) for m in messages]
 
@@ -57,7 +57,7 @@ class Outbox:
             self._database.connection.execute("DELETE FROM records WHERE number <= ?", (ended,))
             self._database.connection.executemany("INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?)", rows)
 
-        return max(self._database.write(change, self._evict), default=0)
+        return max(self._database.write(change, self._evict, for_disk=may_evict_for_disk), default=0)
 
     def read(self, after: int, limit: int) -> list[Message]:
         query = "SELECT * FROM records WHERE number > ? ORDER BY number LIMIT ?"
