@@ -105,7 +105,13 @@ def test_a_server_that_takes_connections_but_answers_no_frame_is_left(
     squares_server, cloud, red_camera, tmp_path, monkeypatch
 ):
     released = threading.Event()
-    monkeypatch.setattr(Postprocessor, "__call__", lambda *arguments: released.wait())
+    real = Postprocessor.__call__
+
+    def stuck_head(*arguments):
+        released.wait()
+        return real(*arguments)
+
+    monkeypatch.setattr(Postprocessor, "__call__", stuck_head)
     addresses = [squares_server, cloud.address]
     try:
         with DaemonProcess(tmp_path, addresses, {"yard": red_camera.url}, timeout_s=1) as daemon:
