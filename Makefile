@@ -5,7 +5,7 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check 
 # Without cached bytecode, each process that the tests start would spend seconds compiling.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-slow test-every-cut test-transformers lint stubs benchmark
+.PHONY: install demo test test-slow test-soak test-every-cut test-transformers lint stubs benchmark
 
 install: $(VENV)/.installed
 
@@ -17,6 +17,9 @@ test: $(VENV)/.dev-installed
 
 test-slow: $(VENV)/.dev-installed
 	$(BIN)/pytest -m slow $(PYTEST_ARGS)
+
+test-soak: $(VENV)/.dev-installed
+	$(BIN)/pytest -m soak -s $(PYTEST_ARGS)
 
 test-every-cut: $(VENV)/.dev-installed
 	$(BIN)/pytest -m every_cut $(PYTEST_ARGS)

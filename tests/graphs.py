@@ -48,11 +48,11 @@ def rewritten(source, target, change):
     return target
 
 
-def square_finder(folder, name="squares", gain=40.0, loudness=1.0):
+def square_finder(folder, name="squares", gain=40.0, loudness=1.0, box_share=1.0):
     """A bundle that reports each 8x8 cell which is pure red (class 0) or pure blue (class 1).
 
     Its right answers follow from the picture, and a cell's score tells its brightness.
-    A pure cell crosses the cut as `loudness`.
+    A pure cell crosses the cut as `loudness`, and a box's side is `box_share` of a cell's.
     """
     redness_and_blueness = np.array([[1, -1, -1], [-1, -1, 1]], np.float32)[:, :, None, None]
     head = np.zeros((7, 2, 1, 1), np.float32)
@@ -71,7 +71,7 @@ def square_finder(folder, name="squares", gain=40.0, loudness=1.0):
         }}""",
         average=np.tile(redness_and_blueness * loudness / 64, (1, 1, 8, 8)),
         head=head,
-        bias=np.array([0.5, 0.5, 0, 0, -20, -20, -20], np.float32),
+        bias=np.array([0.5, 0.5, *np.log([box_share] * 2), -20, -20, -20], np.float32),
         sizes=np.array([4, 3]),
         shape=np.array([1, 7, 16]),
     )

@@ -31,14 +31,15 @@ def server(*bundles, listen="127.0.0.1:0", runtime="onnxruntime", workers=0, **c
 class ServerProcess:
     """`splitwire serve`. After `kill`, `start` brings it back at the same address."""
 
-    def __init__(self, *arguments, log):
-        self._arguments, self._log = list(map(str, arguments)), log
+    def __init__(self, *arguments, log, prefix=()):
+        self._command = [*prefix, sys.executable, "-m", "splitwire", "serve", *map(str, arguments)]
+        self._log = log
         self.address = "127.0.0.1:0"
 
     def start(self):
         with self._log.open("a") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "splitwire", "serve", *self._arguments, "--listen", self.address],
+                [*self._command, "--listen", self.address],
                 stdout=subprocess.PIPE,
                 stderr=log,
                 text=True,

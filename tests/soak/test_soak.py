@@ -1,0 +1,142 @@
+"""The soak itself, and proof that its ledger notices each way in which a run can be wrong."""
+
+import copy
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.assets import ROOT
+from tests.programs import program
+from tests.soak import growth, plan
+from tests.soak.ledger import LOST_TO_A_KILL, Ledger
+
+
+def soak(folder, minutes):
+    """The evidence of a run that has passed."""
+    if subprocess.run(["unshare", "--mount", "--net", "true"], capture_output=True).returncode:
+        pytest.skip("this user may not mount a small file system, or make network namespaces")
+    program("mediamtx")
+    command = [sys.executable, "-m", "tests.soak", "--minutes", str(minutes), "--keep", folder]
+    assert subprocess.run(command, cwd=ROOT).returncode == 0, f"the logs are in {folder}"
+    return json.loads((folder / "evidence.json").read_text())
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(3600)
+def test_twenty_minutes_of_random_faults(tmp_path):
+    episodes = soak(tmp_path, 20)["episodes"]
+    assert episodes[-1]["after"]["at"] - episodes[0]["before"]["at"] >= 20 * 60
+    assert {strike["fault"] for episode in episodes for strike in episode["strikes"]} == set(plan.FAULTS)
+    assert {process.split()[0] for process in growth.long_lives(episodes)} == {"daemon", "server", "worker"}
+
+
+@pytest.fixture(scope="module")
+def short_run(tmp_path_factory):
+    return soak(tmp_path_factory.mktemp("soak"), 0)
+
+
+@pytest.mark.slow
+def test_each_fault_once_bites_and_every_frame_is_accounted_for(short_run):
+    ledger = Ledger(short_run)
+    assert ledger.violations == []
+    assert all(ledger.totals["live"][end] for end in ("answered", "replayed", "dropped", "unseen"))
+    assert ledger.totals["file"]["answered"] == ledger.totals["file"]["sent"]
+    assert len({record["digest"] for record in short_run["records"]}) == 2
+
+
+class Forgery:
+    """Each method makes the evidence that some fault of the product would leave."""
+
+    def __init__(self, evidence):
+        self.evidence = copy.deepcopy(evidence)
+        self._records = self.evidence["records"]
+        self._by_fault = {episode["strikes"][0]["fault"]: episode for episode in self.evidence["episodes"]}
+        self._episode = self._by_fault["partition"]
+        self._live, self._file = (self._written_in(self._episode, camera)[20] for camera in ("live", "file"))
+
+    def _written_in(self, episode, camera):
+        start, end = episode["before"]["at"], episode["after"]["at"]
+        return [r for r in self._records if r["camera"] == camera and start + 0.5 < r["written_at"] < end]
+
+    def lose_a_live_frame(self):
+        self._records.remove(self._live)
+
+    def pass_over_a_picture(self):
+        self.lose_a_live_frame()
+        self._episode["after"]["cameras"][0]["frames_read"] -= 1
+
+    def count_an_answered_frame_as_dropped(self):
+        self._episode["after"]["cameras"][0]["outcomes"]["dropped"] += 1
+
+    def lose_too_much_to_a_kill(self):
+        episode = self._by_fault["daemon"]
+        waiting = episode["last_words"][0]["sinks"][0]["waiting"]
+        episode["last_words"][0]["cameras"][0]["frames_read"] += LOST_TO_A_KILL + waiting + 3
+
+    def lose_a_frame_of_a_file(self):
+        self._records.remove(self._file)
+
+    def repeat_a_record(self):
+        self._records.append(self._live)
+
+    def repeat_a_picture_under_a_new_id(self):
+        self._records.append(self._live | {"id": "new", "frame": -1})
+
+    def report_an_empty_scene(self):
+        self._live.update(boxes=[], class_ids=[])
+
+    def name_another_version(self):
+        self._live["digest"] = self._records[-1]["digest"]
+
+    def answer_with_the_other_cameras_boxes(self):
+        self._live.update(boxes=self._file["boxes"], class_ids=self._file["class_ids"])
+
+    def swap_two_frames(self):
+        other = self._written_in(self._episode, "file")[21]
+        self._file["frame"], other["frame"] = other["frame"], self._file["frame"]
+
+    def fail_a_frame(self):
+        self._file["error"] = "it failed"
+
+    def hide_an_outage(self):
+        self._episode["strikes"][0]["problems"] = []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("forge", "complaint"),
+    [
+        (Forgery.lose_a_live_frame, ": 1 live frames were read and have no end"),
+        (Forgery.pass_over_a_picture, ": 1 live pictures were sent and never read"),
+        (Forgery.count_an_answered_frame_as_dropped, ": -1 live frames were read"),
+        (Forgery.lose_too_much_to_a_kill, "live frames were read and have no end"),
+        (Forgery.lose_a_frame_of_a_file, ": 1 frames of the file have no record"),
+        (Forgery.repeat_a_record, "no kill -9 excuses that"),
+        (Forgery.repeat_a_picture_under_a_new_id, "its picture has another id too"),
+        (Forgery.report_an_empty_scene, "it is an empty scene"),
+        (Forgery.name_another_version, "its version gives no box"),
+        (Forgery.answer_with_the_other_cameras_boxes, "another camera's picture"),
+        (Forgery.swap_two_frames, "has the boxes of another"),
+        (Forgery.fail_a_frame, ": 1 frames failed"),
+        (Forgery.hide_an_outage, "called itself healthy"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_the_ledger_notices(short_run, forge, complaint):
+    forge(forgery := Forgery(short_run))
+    assert complaint in "\n".join(Ledger(forgery.evidence).violations)
+
+
+@pytest.mark.parametrize("resource", growth.ALLOWED)
+def test_one_more_of_a_resource_in_each_episode_is_a_leak_and_one_spike_is_not(resource):
+    def episodes(amounts):
+        return [{"usage": {"daemon 7": dict.fromkeys(growth.ALLOWED, 20) | {resource: n}}} for n in amounts]
+
+    assert growth.leaks(episodes(range(30))) == [f"daemon 7: {resource} grew from 4 to 20"]
+    assert growth.leaks(episodes([20] * 20 + [90])) == []
+
+
+def test_a_seed_fixes_the_plan():
+    assert plan.random_episodes(1, 1200) == plan.random_episodes(1, 1200) != plan.random_episodes(2, 1200)
