@@ -129,6 +129,16 @@ def test_the_default_is_the_last_in_natural_order_unless_a_file_names_it(start, 
     assert (host.find("m"), host.loaded) == ("b", "ab")
 
 
+def test_the_log_tells_apart_two_defaults_of_one_label(start, put, caplog):
+    caplog.set_level("INFO")
+    put("m/current", "a")
+    host = start()
+    before = host.repository.find("m").digest
+    put("m/current", "bb")
+    host.scan()
+    assert f"is now {host.repository.find('m').digest[:12]}, after {before[:12]}" in caplog.text
+
+
 def test_a_version_is_found_by_a_long_prefix_of_its_digest_and_only_under_its_name(start, put):
     put("m/old", "a")
     put("m/recent", "b")

@@ -159,7 +159,9 @@ class Repository:
         for version in defaults:
             before = self._catalogue.defaults.get(version.name)
             if before and before.digest != version.digest:
-                logger.info("the default of %s is now %s, after %s", version.name, version.tag, before.tag)
+                # A file that was overwritten has kept its label.
+                tags = [v.tag if version.tag != before.tag else v.digest[:12] for v in (version, before)]
+                logger.info("the default of %s is now %s, after %s", version.name, *tags)
         self._catalogue = Catalogue(versions, defaults)
 
     async def _unload_and_close(self, digest: str) -> None:

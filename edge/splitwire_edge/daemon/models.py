@@ -89,7 +89,7 @@ class ModelKeeper:
         self._store, self._changes = store, changes
         self.current: LoadedModel | None = None
         self._retired: list[LoadedModel] = []
-        self._problem = "it waits for the server, since it is not in the cache"
+        self._problem = "it is being loaded"
         self._retry_s = _RETRY_S
         self._offered, self._unloadable = "", _Unloadable()
 
@@ -127,7 +127,9 @@ class ModelKeeper:
                 self._complain(f"the cached version cannot run: {error}")
             else:
                 self._switch_to(model, "from the cache")
-        elif not await self._changes.until(lambda: self._link.session, _RETRY_S):
+            return
+        self._problem = "it waits for the server, since it is not in the cache"
+        if not await self._changes.until(lambda: self._link.session, _RETRY_S):
             logger.info("%s: %s", self._title, self._problem)
 
     async def _follow(self, session: Session) -> None:

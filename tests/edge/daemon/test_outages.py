@@ -97,7 +97,7 @@ def test_no_spooled_frame_is_lost_when_the_daemon_is_killed_and_repeats_keep_the
     assert {len(ids) for ids in ids_by_frame.values()} == {1}
 
 
-def test_a_file_goes_on_where_a_killed_daemon_stopped(squares_server, tmp_path):
+def test_a_file_goes_on_where_a_killed_daemon_stopped(squares_server, tmp_path, caplog):
     numbered_pictures(tmp_path / "in", 200)
     with (
         Relay(squares_server, bits_up_per_s=80_000) as relay,
@@ -106,7 +106,9 @@ def test_a_file_goes_on_where_a_killed_daemon_stopped(squares_server, tmp_path):
         daemon.wait_for(lambda: len(daemon.records()) >= 120)
         daemon.kill()
         assert len(daemon.records()) < 200
+        caplog.clear()
         assert daemon.start().wait() == 0
+    assert "not in the cache" not in caplog.text, "it has told the server so while it loaded from the cache"
     assert "going on at frame" in daemon.log
     records = daemon.records()
     assert {record["frame"] for record in records} == set(range(200))
