@@ -72,6 +72,12 @@ class CutFinder:
             if (reason := why_not_on_edge(node))
         }
         self._obstacles = {index: found for index, node in enumerate(nodes) if (found := node_obstacle(node))}
+        # As sets of nodes, so that no cut has to walk through all of them.
+        self._cloud_only_nodes = sum(1 << index for index in self._cloud_only)
+        self._refused_nodes = [
+            sum(1 << index for index, found in self._obstacles.items() if found.refusers == refusers)
+            for refusers in {found.refusers for found in self._obstacles.values()}
+        ]
         self._opset_obstacle = opset_obstacle(graph)
         self._constants = set(graph.initializers)
         self._fixed = (1 << fixed_nodes) - 1
@@ -135,13 +141,14 @@ class CutFinder:
     def _cut(self, top_nodes: int) -> Cut:
         if top_nodes.bit_count() == self._node_count:
             raise CutError("that leaves nothing for the bottom net")
-        for index, problem in self._cloud_only.items():
-            if top_nodes >> index & 1:
-                raise CutError(problem)
+        if misplaced := top_nodes & self._cloud_only_nodes:
+            raise CutError(self._cloud_only[_first_of(misplaced)])
         in_top = self._membership(top_nodes)
         crossing = []
         obstacles: list[Obstacle | None] = [
-            found for index, found in self._obstacles.items() if in_top[index]
+            self._obstacles[_first_of(nodes & top_nodes)]
+            for nodes in self._refused_nodes
+            if nodes & top_nodes
         ]
         for index in np.unique(self._read_value[in_top[self._read_from] & ~in_top[self._read_by]]):
             if (spec := self._specs[index]) is None:
@@ -241,6 +248,10 @@ def allowed_cuts(cuts: Sequence[Cut], max_edge_share: float | None) -> list[Cut]
             f"the earliest leaves it {min(cut.edge_share for cut in useful):.1%}. Raise --max-edge-share."
         )
     return allowed
+
+
+def _first_of(nodes: int) -> int:
+    return (nodes & -nodes).bit_length() - 1
 
 
 def _can_cross(value: ir.Value) -> bool:

@@ -38,12 +38,12 @@ _MAX_INFERENCE_INPUT_SIZE = 256
 def infer_and_fold(model: ir.Model) -> None:
     """Changes `model` in place. Its inputs must be typed, and its nodes sorted."""
     graph = model.graph
-    pending = list(reversed(graph))
+    pending, builder = list(reversed(graph)), GraphBuilder(graph)
     while pending:
         node = pending.pop()
         _check_input_count(model, node)
         if node.op_type == "If" and (condition := constant_of(node.inputs[0])) is not None:
-            pending += reversed(_inline_branch(graph, node, "then_branch" if condition else "else_branch"))
+            pending += reversed(_inline_branch(builder, node, "then_branch" if condition else "else_branch"))
         elif (arrays := _constant_outputs(model, node)) is not None:
             _replace_by_constants(graph, node, arrays)
         else:
@@ -132,10 +132,9 @@ def _replace_by_constants(graph: ir.Graph, node: ir.Node, arrays: list[Array]) -
     graph.remove(node, safe=True)
 
 
-def _inline_branch(graph: ir.Graph, node: ir.Node, branch_name: str) -> list[ir.Node]:
-    branch = node.attributes[branch_name].as_graph()
+def _inline_branch(builder: GraphBuilder, node: ir.Node, branch_name: str) -> list[ir.Node]:
+    graph, branch = builder.graph, node.attributes[branch_name].as_graph()
     results, nodes, weights = list(branch.outputs), list(branch), list(branch.initializers.values())
-    builder = GraphBuilder(graph)
     branch.outputs.clear()
     branch.initializers.clear()
     branch.remove(nodes)
