@@ -2,7 +2,8 @@
 
 import io
 import os
-from typing import BinaryIO, Literal, TypeAlias
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, BinaryIO, Literal, TypeAlias
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -10,6 +11,9 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from splitwire_common.errors import ImageError, UsageError
 from splitwire_common.limits import MAX_IMAGE_PIXELS
 from splitwire_common.tensors import Array, format_shape
+
+if TYPE_CHECKING:
+    from PIL import ImageCms
 
 ImageLike: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | Array
 ChannelOrder: TypeAlias = Literal["rgb", "bgr"]
@@ -26,6 +30,9 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_ON_ITS_SIDE, _TOP_COMES_LAST = (5, 6, 7, 8), (3, 4, 7, 8)
+# A frame of 1080p is one strip.
+_STRIP_PIXELS = 1 << 21
 
 
 def load_rgb(image: ImageLike, channel_order: ChannelOrder = "rgb") -> Array:
@@ -77,7 +84,7 @@ def _decode(source: Image.Image | BinaryIO, what: str, max_pixels: int = MAX_IMA
         picture = source if isinstance(source, Image.Image) else Image.open(source, formats=FORMATS)
         check_pixel_count(picture.width, picture.height, what, max_pixels)
         picture.load()
-        return _to_rgb(_upright(picture), what)
+        return _upright_rgb(picture, what)
     except ImageError:
         raise
     except Image.DecompressionBombError as error:
@@ -88,39 +95,83 @@ def _decode(source: Image.Image | BinaryIO, what: str, max_pixels: int = MAX_IMA
         raise ImageError(f"{what} is damaged: {error}") from error
 
 
-def _upright(picture: Image.Image) -> Image.Image:
+def _orientation(picture: Image.Image) -> int:
     # Not ImageOps.exif_transpose: it writes the metadata anew, and fails on any sloppy entry in it.
     try:
-        turn = _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+        orientation: int = picture.getexif().get(ExifTags.Base.Orientation, 1)
+        return orientation if orientation in _TURNS else 1
     except Exception:  # Viewers show a photo with unreadable metadata as it is stored.
-        turn = None
-    return picture if turn is None else picture.transpose(turn)
+        return 1
 
 
-def _through_ink_profile(picture: Image.Image) -> Image.Image:
+def _upright_rgb(picture: Image.Image, what: str) -> Array:
+    """Strip by strip, since each step would otherwise hold a copy of the whole picture."""
+    orientation = _orientation(picture)
+    width, height = reversed(picture.size) if orientation in _ON_ITS_SIDE else picture.size
+    rows = max(1, _STRIP_PIXELS // width)
+    convert = _converter(picture, what)
+    strips = map(convert, _upright_strips(picture, orientation, rows))
+    if rows >= height:
+        return next(strips)
+    rgb = np.empty((height, width, 3), np.uint8)
+    for top, strip in zip(range(0, height, rows), strips, strict=True):
+        rgb[top : top + rows] = strip
+    return rgb
+
+
+def _upright_strips(picture: Image.Image, orientation: int, rows: int) -> Iterator[Image.Image]:
+    length = picture.width if orientation in _ON_ITS_SIDE else picture.height
+    for top in range(0, length, rows):
+        start, end = top, min(top + rows, length)
+        if orientation in _TOP_COMES_LAST:
+            start, end = length - end, length - start
+        box = (
+            (start, 0, end, picture.height) if orientation in _ON_ITS_SIDE else (0, start, picture.width, end)
+        )
+        strip = picture if rows >= length else picture.crop(box)
+        yield strip.transpose(_TURNS[orientation]) if orientation in _TURNS else strip
+
+
+def _converter(picture: Image.Image, what: str) -> Callable[[Image.Image], Array]:
+    if picture.mode.startswith("I"):
+        return lambda strip: _from_deep_grey(strip, what)
+    if picture.mode == "F":
+        raise ImageError(f"{what} holds floating-point values; save it with 8 or 16 bits a channel")
+    if picture.mode == "CMYK" and (to_srgb := _ink_transform(picture)):
+        return lambda strip: np.asarray(to_srgb.apply(strip))
+    if picture.has_transparency_data and _shows_anything(picture):
+        return lambda strip: _on_white(np.asarray(strip.convert("RGBA")))
+    return lambda strip: np.asarray(strip if strip.mode == "RGB" else strip.convert("RGB"))
+
+
+def _from_deep_grey(picture: Image.Image, what: str) -> Array:
+    # Pillow's own conversion would clip 16-bit grey to white.
+    deep = np.asarray(picture)
+    if deep.min() < 0 or deep.max() > np.iinfo(np.uint16).max:
+        raise ImageError(f"{what} holds 32-bit values; save it with 8 or 16 bits a channel")
+    return _from_array(deep.astype(np.uint16), "rgb")
+
+
+def _ink_transform(picture: Image.Image) -> "ImageCms.ImageCmsTransform | None":
+    if not picture.info.get("icc_profile"):
+        return None
     from PIL import ImageCms
 
     try:
         inks = ImageCms.ImageCmsProfile(io.BytesIO(picture.info["icc_profile"]))
-        return ImageCms.buildTransform(inks, ImageCms.createProfile("sRGB"), "CMYK", "RGB").apply(picture)
+        return ImageCms.buildTransform(inks, ImageCms.createProfile("sRGB"), "CMYK", "RGB")
     except (OSError, ImageCms.PyCMSError):
-        return picture  # A broken profile, or one for RGB, says nothing about the inks.
+        return None  # A broken profile, or one for RGB, says nothing about the inks.
 
 
-def _to_rgb(picture: Image.Image, what: str) -> Array:
-    if picture.mode.startswith("I"):
-        # Pillow's own conversion would clip 16-bit grey to white.
-        deep = np.asarray(picture)
-        if deep.min() < 0 or deep.max() > np.iinfo(np.uint16).max:
-            raise ImageError(f"{what} holds 32-bit values; save it with 8 or 16 bits a channel")
-        return _from_array(deep.astype(np.uint16), "rgb")
-    if picture.mode == "F":
-        raise ImageError(f"{what} holds floating-point values; save it with 8 or 16 bits a channel")
-    if picture.mode == "CMYK" and picture.info.get("icc_profile"):
-        picture = _through_ink_profile(picture)
-    if picture.has_transparency_data:
-        return _from_array(np.asarray(picture.convert("RGBA")), "rgb")
-    return np.asarray(picture if picture.mode == "RGB" else picture.convert("RGB"))
+def _shows_anything(picture: Image.Image) -> bool:
+    strips = _upright_strips(picture, 1, max(1, _STRIP_PIXELS // picture.width))
+    return any(strip.convert("RGBA").getbbox() for strip in strips)
+
+
+def _on_white(rgba: Array) -> Array:
+    """What lies under full transparency is arbitrary. Not for an alpha of 0 everywhere: that is padding."""
+    return np.where(rgba[:, :, 3:] == 0, np.uint8(255), rgba[:, :, :3])
 
 
 def _from_array(array: Array, channel_order: ChannelOrder) -> Array:
@@ -137,8 +188,6 @@ def _from_array(array: Array, channel_order: ChannelOrder) -> Array:
         raise ImageError(f"an image array holds uint8 (0 to 255) or uint16, not {array.dtype}")
     if array.shape[2] == 1:
         return np.repeat(array, 3, axis=2)
-    colors = array[:, :, 2::-1] if channel_order == "bgr" else array[:, :, :3]
-    if array.shape[2] == 4 and array[:, :, 3].any():
-        # What lies under full transparency is arbitrary. An alpha of 0 everywhere is mere padding.
-        return np.where(array[:, :, 3:] == 0, np.uint8(255), colors)
-    return colors
+    has_alpha = array.shape[2] == 4 and array[:, :, 3].any()
+    colors = _on_white(array) if has_alpha else array[:, :, :3]
+    return colors[:, :, ::-1] if channel_order == "bgr" else colors

@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from splitwire import ImageError
+from splitwire_common import images
 from splitwire_common.images import load_rgb
 from splitwire_common.limits import MAX_IMAGE_PIXELS
 
@@ -23,6 +24,13 @@ STORED = {
     7: PHOTO[::-1, ::-1].transpose(1, 0, 2),
     8: np.rot90(PHOTO, -1),
 }
+
+
+@pytest.fixture(autouse=True, params=["whole", "in strips"])
+def strips(request, monkeypatch):
+    """The photo is then four rows and the rest, whichever way up it is stored."""
+    if request.param == "in strips":
+        monkeypatch.setattr(images, "_STRIP_PIXELS", 36)
 
 
 def encoded(picture, format="PNG", **options):
@@ -101,6 +109,16 @@ def test_what_lies_under_full_transparency_is_hidden():
     loaded = load_rgb(encoded(Image.fromarray(np.dstack([PHOTO, alpha]))))
     assert (loaded[0] == 255).all()
     np.testing.assert_array_equal(loaded[1:], PHOTO[1:])
+
+
+@pytest.mark.parametrize("visible_rows", [0, 1])
+def test_an_alpha_of_zero_is_padding_only_if_it_is_everywhere(visible_rows):
+    alpha, expected = np.zeros((6, 9, 1), np.uint8), PHOTO.copy()
+    if visible_rows:
+        alpha[-1], expected[:-1] = 255, 255
+    rgba = np.dstack([PHOTO, alpha])
+    np.testing.assert_array_equal(load_rgb(encoded(Image.fromarray(rgba))), expected)
+    np.testing.assert_array_equal(load_rgb(rgba[:, :, [2, 1, 0, 3]], "bgr"), expected)
 
 
 @pytest.mark.parametrize("name", ["PHOTO.JPG", "no extension", "-é 猫 [1]%s.txt", "\udcff.png"])
