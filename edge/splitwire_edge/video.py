@@ -1,6 +1,7 @@
 """Decodes video files, and notices frames that are missing from them."""
 
 import contextlib
+import errno
 import threading
 from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
@@ -14,7 +15,7 @@ from splitwire_common.limits import MAX_IMAGE_PIXELS
 from splitwire_common.tensors import Array
 
 if TYPE_CHECKING:
-    from av import VideoFrame, VideoStream
+    from av import Packet, VideoFrame, VideoStream
     from av.codec.hwaccel import HWAccel
     from av.container import InputContainer
 
@@ -23,6 +24,8 @@ CONTAINERS = "asf,avi,flv,ivf,matroska,mov,mpeg,mpegts,nut,ogg,yuv4mpegpipe"
 BARE_STREAMS = "h264,hevc,mjpeg,jpeg_pipe,mpegvideo"
 # Recorders round the duration that they declare.
 _DURATION_SLACK_S = 0.5
+# FFmpeg counts the padding of its buffers too. The limit itself is checked on each track and frame.
+_MAX_PADDED_PIXELS = str(MAX_IMAGE_PIXELS * 11 // 10)
 
 
 def looks_like_video(path: Path) -> bool:
@@ -88,6 +91,7 @@ class Converter:
     def _convert(self, frame: "VideoFrame", **target: Any) -> Array:
         import av
 
+        check_pixel_count(frame.width, frame.height, self._source)
         try:
             with self._lock:
                 return self._reformatter.reformat(frame, **target, **self._options).to_ndarray()
@@ -108,7 +112,7 @@ def open_input(
     # "options" also reach the decoders that probe the tracks. Before PyAV 18 that crashes the process
     # if tracks appear during the probe, as they do in FLV and MPEG.
     keyword = "options" if _pyav_version() >= 18 else "container_options"
-    arguments[keyword] = {**options, "max_pixels": str(MAX_IMAGE_PIXELS)}
+    arguments[keyword] = {**options, "max_pixels": _MAX_PADDED_PIXELS}
     try:
         video: InputContainer = av.open(target, "r", hwaccel=hardware, **arguments)
         return video
@@ -125,9 +129,13 @@ def video_track(video: "InputContainer", source: str) -> "VideoStream":
     track = video.streams.video[0]
     if track.codec_context is None:
         raise ImageError(f"{source} has a video codec that FFmpeg cannot decode; use H.264 or H.265")
-    check_pixel_count(max(track.codec_context.width, 1), max(track.codec_context.height, 1), source)
-    track.codec_context.options["max_pixels"] = str(MAX_IMAGE_PIXELS)
+    _check_size(track, source)
+    track.codec_context.options["max_pixels"] = _MAX_PADDED_PIXELS
     return track
+
+
+def _check_size(track: "VideoStream", source: str) -> None:
+    check_pixel_count(max(track.codec_context.width, 1), max(track.codec_context.height, 1), source)
 
 
 def _pyav_version() -> int:
@@ -155,8 +163,22 @@ def _frames(video: "InputContainer", source: str) -> "Iterator[VideoFrame]":
         if packet.is_corrupt:
             raise ImageError(f"{source} is cut short or damaged")
         packet_count += packet.size > 0
-        yield from track.decode(packet)
+        yield from _decode(track, packet, source)
     # Most demuxers take damage for the end of the file, without an error.
     declared_s = (video.duration or 0) / 1e6
     if packet_count != track.frames and end_s is not None and end_s < declared_s - _DURATION_SLACK_S:
         raise ImageError(f"{source} is cut short or damaged: it ends at {end_s:.1f} s of {declared_s:.1f} s")
+
+
+def _decode(track: "VideoStream", packet: "Packet[Any]", source: str) -> "list[VideoFrame]":
+    """FFmpeg has no error just for an oversized frame. Some decoders keep its size, and others forget it."""
+    import av
+
+    try:
+        return track.decode(packet)
+    except av.FFmpegError as error:
+        _check_size(track, source)
+        if error.errno == errno.EINVAL and not track.codec_context.width:
+            problem = f"has frames of more than {MAX_IMAGE_PIXELS:,} pixels, or is damaged"
+            raise ImageError(f"{source} {problem}. Scale it down first.") from error
+        raise
