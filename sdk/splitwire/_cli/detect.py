@@ -124,7 +124,10 @@ def run(args: argparse.Namespace) -> int:
         stack.enter_context(client)
         files_done = 0
         pictures = frames.decoded(read_frames(entries)) if gallery else read_frames(entries)
-        for frame, outcome in frames.detect_all(client, pictures, args.min_score, args.nms_iou, args.video):
+        outcomes = frames.detect_all(
+            client, pictures, args.min_score, args.nms_iou, args.video, keep_pictures=bool(gallery)
+        )
+        for frame, outcome in outcomes:
             report(frame, outcome)
             done += 1
             files_done += not frame.index

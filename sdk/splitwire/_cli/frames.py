@@ -25,13 +25,16 @@ def detect_all(
     min_score: float | None = None,
     nms_iou: float | None = None,
     video: bool = True,
+    keep_pictures: bool = True,
 ) -> Iterator[tuple[SourceFrame, Outcome]]:
     """Each frame with its outcome, in order. A server that stays away ends the run."""
     under_way: collections.deque[SourceFrame] = collections.deque()
 
     def readable() -> Iterator[Path | Array]:
         for frame in frames:
-            under_way.append(frame)
+            # Otherwise a slow link would hold a whole window of a video's frames at their full size.
+            is_kept = keep_pictures or isinstance(frame.content, ImageError)
+            under_way.append(frame if is_kept else dataclasses.replace(frame, content=Path(frame.source)))
             if not isinstance(frame.content, ImageError):
                 yield frame.content
 
