@@ -5,13 +5,18 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
+
+import pydantic
 
 from splitwire_common.bundle import is_bundle, write_bundle
 from splitwire_common.errors import InputSizeNeededError, ModelError, SpecError, UsageError
 from splitwire_common.files import MemoryStore
+from splitwire_common.limits import MAX_BUNDLE_BYTES, MAX_MANIFEST_BYTES
 from splitwire_common.manifest import Manifest, Route, StoredCut
 from splitwire_common.net import Net
 from splitwire_common.progress import Progress, no_progress
+from splitwire_common.schema import describe
 from splitwire_splitter.calibration.check import check_fitted_route
 from splitwire_splitter.calibration.graphs import fitted_route
 from splitwire_splitter.calibration.result import Calibration, Calibrator, WantedCuts
@@ -53,6 +58,7 @@ def split_model(
     _check_output(output)
     progress("Reading the model", 0, _STEPS)
     prepared = _prepare_with_spec(source)
+    _check_weights(prepared)
     progress("Cutting", 1, _STEPS)
     wanted = _wanted_cuts(prepared.cuts, cut_names, extra_cut_names, cut_count, max_edge_share)
     calibrations = calibrate(prepared, wanted, progress) if calibrate else []
@@ -107,7 +113,7 @@ def build_bundle(
     nets = [*(net for route in routes for net in route.nets), *bottoms]
     graphs = [*(graph for net in nets for graph in net.graphs.values()), *whole.graphs]
     files = [*(f for graph in graphs for f in sorted(graph.files)), *(r.fit.tables for r in routes if r.fit)]
-    manifest = Manifest(
+    manifest = _storable_manifest(
         source=source_name.encode(errors="replace").decode(),
         spec=spec,
         total_macs=prepared.cuts.total_macs,
@@ -122,6 +128,26 @@ def build_bundle(
         else:
             check_route(manifest, route, crossings[route.cut], store)
     return manifest, store
+
+
+def _check_weights(prepared: PreparedModel) -> None:
+    """Before any work, which would take several times their size in memory."""
+    weights = [value.const_value for g in prepared.original.graphs() for value in g.initializers.values()]
+    if (size := sum(weight.nbytes for weight in weights if weight is not None)) > MAX_BUNDLE_BYTES:
+        raise ModelError(f"the model has {size:,} bytes of weights, and the limit is {MAX_BUNDLE_BYTES:,}")
+
+
+def _storable_manifest(**fields: Any) -> Manifest:
+    try:
+        manifest = Manifest(**fields)
+    except pydantic.ValidationError as error:
+        raise ModelError(f"the model does not fit in a bundle: {describe(error)}") from error
+    if (size := len(manifest.to_bytes())) > MAX_MANIFEST_BYTES:
+        raise ModelError(
+            f"the bundle's manifest would have {size:,} bytes, and the limit is {MAX_MANIFEST_BYTES:,}. "
+            "It lists the labels and each weight, so use fewer or shorter ones."
+        )
+    return manifest
 
 
 def _bottom_net(prepared: PreparedModel, cut: Cut, store: MemoryStore) -> Net:
