@@ -9,6 +9,7 @@ import pytest
 import zstandard
 
 import splitwire
+from tests.calibration_support import CHANNELS
 from tests.compatibility.golden import (
     FIRST_PREDICTED,
     KEY,
@@ -96,11 +97,20 @@ def envelope(request):
     )
 
 
+def features(codec, data):
+    """A part as version 1 defines it, by channel."""
+    content = np.frombuffer(zstandard.ZstdDecompressor().decompress(data), np.uint8)
+    if codec == "lossless":
+        return content.reshape(4, -1).T.copy().view("<f4").reshape(CHANNELS, -1)
+    lowest, step = content[: 8 * CHANNELS].view("<f4").reshape(2, CHANNELS, 1)
+    return lowest + step * content[8 * CHANNELS :].reshape(CHANNELS, -1)
+
+
 class OldServer:
-    """Gives the recorded answers. `envelopes` pairs what it got with what the old client had sent."""
+    """Gives the recorded answers. `requests` pairs what it got with what the old client had sent."""
 
     def __init__(self, old, program):
-        self._old, self._stream, self.envelopes = old, old.calls[program][-1], []
+        self._old, self._stream, self.requests = old, old.calls[program][-1], []
         self._calls = [call for calls in old.calls.values() for call in calls]
 
     def answer(self, call, requests, context):
@@ -127,7 +137,7 @@ class OldServer:
         assert self._stream in self._recorded(call)
         for before, answer in zip(self._stream.requests, self._stream.responses, strict=True):
             request, response = self._old.request(call, next(requests)), self._old.response(call, answer)
-            self.envelopes.append((envelope(request), envelope(self._old.request(call, before))))
+            self.requests.append((request, self._old.request(call, before)))
             if request.HasField("frame"):
                 response.result.frame_id = request.frame.id
             yield response.SerializeToString()
@@ -139,8 +149,14 @@ def against_old_server(old, release, cache_dir):
         old_server = OldServer(old, program)
         with raw_server(old_server.answer) as address:
             outcome = run_program(program, address, notes(release)["token"], cache_dir)
-        for now, before in old_server.envelopes:
-            assert now == before
+        for now, before in old_server.requests:
+            assert envelope(now) == envelope(before)
+            if program in ("lossless", "int8") and now.HasField("frame"):
+                found, expected = (features(program, each.frame.parts[0].data) for each in (now, before))
+                # One step of int8, for a value that another processor rounds the other way.
+                assert (
+                    np.abs(found - expected) <= np.ptp(expected, axis=1, keepdims=True) / 250 + 1e-4
+                ).all()
         return outcome
 
     return run
