@@ -193,6 +193,12 @@ def test_an_expected_failure_is_one_message(command, status, message, squares, s
     assert not (tmp_path / "out").exists()
 
 
+def test_without_a_command_the_commands_are_listed(cli):
+    status, lines, errors = cli()
+    assert (status, lines) == (2, [])
+    assert {"demo", "split", "serve", "detect"} <= set(errors.split())
+
+
 def test_a_list_of_problems_has_a_line_for_each(cli, tmp_path):
     (tmp_path / "m.cfg").write_text("[net]\nwidth=32\nheight=32\nchannels=3\n[reorg]\n[region]\n")
     status, _, errors = cli("inspect", tmp_path / "m.cfg")

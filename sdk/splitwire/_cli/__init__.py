@@ -70,7 +70,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # File names and labels need not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
-    args = build_parser().parse_args(argv)
+    parser = build_parser()
+    if not (sys.argv[1:] if argv is None else argv):
+        # argparse would ask for a command without naming any.
+        parser.print_help(sys.stderr)
+        return 2
+    args = parser.parse_args(argv)
     start_logging()
     try:
         status: int = _COMMANDS[args.command].run(args)

@@ -5,7 +5,9 @@ import functools
 import importlib.util
 import logging
 import shlex
+import shutil
 import statistics
+import sys
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -91,9 +93,11 @@ def run(args: argparse.Namespace) -> int:
                 failed = True
     if results:
         _print_timings(results)
-    print("\nTo run the two halves yourself:")
-    print(f"  splitwire serve {printable(shlex.quote(str(bundle)))}")
-    print("  splitwire detect PHOTO --server localhost:50051")
+    # After `make demo` the environment is not active, so the bare name would not be found.
+    program = ["splitwire"] if shutil.which("splitwire") else [sys.executable, "-m", "splitwire"]
+    print("\nTo run the two halves yourself, in two terminals:")
+    for arguments in (["serve", str(bundle)], ["detect", "PHOTO", "--server", "localhost:50051"]):
+        print(f"  {printable(shlex.join([*program, *arguments]))}")
     return 1 if failed else 0
 
 

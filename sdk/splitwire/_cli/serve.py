@@ -75,7 +75,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     group = parser.add_argument_group("security")
     group.add_argument("--tls-cert", type=Path, metavar="FILE", help="the server's certificate chain")
-    group.add_argument("--tls-key", type=Path, metavar="FILE")
+    group.add_argument("--tls-key", type=Path, metavar="FILE", help="its private key, not encrypted")
     group.add_argument(
         "--tls-client-ca", type=Path, metavar="FILE", help="demand certificates that it signed"
     )
