@@ -1,8 +1,11 @@
 """The package as users install it: in a new environment, outside the checkout."""
 
+import functools
 import json
 import os
 import re
+import shlex
+import shutil
 import subprocess
 import sys
 import venv
@@ -11,42 +14,13 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from tests.assets import ROOT
+from tests.assets import ROOT, unavailable
 from tests.detr_support import detr_checkpoint
+from tests.docs.tutorial import follow_the_tutorial
 from tests.fitted_support import fitted_square_finder
 from tests.graphs import cell_box, scene
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
-
-
-def install(folder, *requirements):
-    venv.create(folder / "env", with_pip=True, symlinks=True)
-    subprocess.run([folder / "env/bin/pip", "install", "--quiet", "--no-compile", *requirements], check=True)
-
-    def run(*arguments):
-        return subprocess.run(
-            [folder / "env/bin/splitwire", *arguments], cwd=folder, capture_output=True, text=True
-        )
-
-    return run
-
-
-@pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("dist")
-    subprocess.run([sys.executable, "-m", "build", "--outdir", folder, ROOT], check=True, capture_output=True)
-    return next(folder.glob("*.whl"))
-
-
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_the_demo_runs(origin, wheel, tmp_path):
-    detr_checkpoint()
-    # Older versions of pip refuse a file URL without a host.
-    url = ROOT.as_uri().replace("file://", "git+file://localhost", 1)
-    requirement = f"{wheel}[all]" if origin == "wheel" else f"splitwire[all] @ {url}"
-    result = install(tmp_path, requirement)("demo")
-    assert result.returncode == 0, result.stderr
-    assert "person" in result.stdout.split()
 
 
 def uv_pip(command, *arguments, python=sys.executable):
@@ -59,6 +33,72 @@ def uv_pip(command, *arguments, python=sys.executable):
         capture_output=True,
         text=True,
     )
+
+
+def install(environment, *requirements, python=sys.executable):
+    """With uv, which takes seconds where pip takes a minute."""
+    subprocess.run([python, "-m", "venv", "--without-pip", environment], check=True)
+    installed = uv_pip("install", *requirements, python=environment / "bin/python")
+    assert installed.returncode == 0, installed.stderr
+    return environment
+
+
+def run_beside(environment, *command):
+    """As a user who has not activated it."""
+    variables = os.environ | {"PATH": os.defpath, "PYTHONPATH": ""}
+    return subprocess.run(command, cwd=environment.parent, env=variables, capture_output=True, text=True)
+
+
+def run_splitwire(environment, *arguments):
+    return run_beside(environment, environment / "bin/splitwire", *arguments)
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    subprocess.run([sys.executable, "-m", "build", "--outdir", folder, ROOT], check=True, capture_output=True)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_the_demo_runs_and_names_commands_that_can_be_typed(origin, wheel, tmp_path):
+    detr_checkpoint()
+    environment = tmp_path / "env"
+    if origin == "wheel":
+        install(environment, f"{wheel}[all]")
+    else:
+        # Older versions of pip refuse a file URL without a host.
+        url = ROOT.as_uri().replace("file://", "git+file://localhost", 1)
+        venv.create(environment, with_pip=True, symlinks=True)
+        pip = [environment / "bin/pip", "install", "--quiet", "--no-compile"]
+        subprocess.run([*pip, f"splitwire[all] @ {url}"], check=True)
+    result = run_splitwire(environment, "demo")
+    assert result.returncode == 0, result.stderr
+    assert "person" in result.stdout.split()
+    for line in result.stdout.splitlines()[-2:]:
+        assert run_beside(environment, *shlex.split(line), "--help").stdout.startswith("usage: splitwire")
+
+
+def interpreter(version):
+    """From where .ci/run puts it, from the PATH, or from pyenv."""
+    pyenv = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser()
+    name = f"python{version}"
+    for path in (
+        ROOT / f".venv-{name}/bin/{name}",
+        shutil.which(name),
+        *pyenv.glob(f"versions/*/bin/{name}"),
+    ):
+        # pyenv's shims are on the PATH for all versions, but run only the chosen one.
+        if path and Path(path).exists() and subprocess.run([path, "-V"], capture_output=True).returncode == 0:
+            return path
+    return unavailable(f"{name} is not on the PATH; .ci/run installs it")
+
+
+@pytest.mark.parametrize("version", ["3.10", "3.12"])
+def test_the_tutorial_works_from_a_wheel_with_only_the_base_install_on_the_device(version, wheel, tmp_path):
+    python = interpreter(version)
+    full = install(tmp_path / "full", f"{wheel}[all]", python=python)
+    follow_the_tutorial(tmp_path, full, install(tmp_path / "base", wheel, python=python))
 
 
 def resolve_for_jetpack_6(*arguments):
@@ -85,7 +125,7 @@ def test_the_resolver_notices_a_package_without_a_wheel_for_jetpack_6():
 
 
 def test_the_base_install_is_a_client_and_names_the_extras(wheel, squares, squares_server, tmp_path):
-    run = install(tmp_path, wheel)
+    run = functools.partial(run_splitwire, install(tmp_path / "env", wheel))
     Image.fromarray(scene(blue=0)).save(tmp_path / "a.png")
     assert json.loads(run("detect", "a.png", "--server", squares_server, "--json").stdout)["labels"] == [
         "blue"
@@ -93,6 +133,7 @@ def test_the_base_install_is_a_client_and_names_the_extras(wheel, squares, squar
     assert "'cloud' extra" in run("serve", squares).stderr
     assert "'splitter' extra" in run("inspect", squares.with_suffix(".onnx")).stderr
     assert "'demo' extra" in run("demo").stderr
+    assert run("token", "add", "tokens", "gate-7").returncode == 0
     assert run("profile", squares, "-o", "here.json", "--seconds=0.1").returncode == 0
     given = ("--edge-profile=here.json", "--cloud-profile=here.json", "--report=plan.html")
     assert json.loads(run("plan", squares, "--bandwidth=1Mbit", "--json", *given).stdout)["best"]
@@ -126,8 +167,6 @@ print(json.dumps([boxes.reshape(-1, 4).round().tolist() for boxes in (split, who
 
 @pytest.mark.parametrize("setting", ["lowest", "tritonclient"])
 def test_the_server_runs_on_its_lowest_versions_and_beside_tritonclient(setting, wheel, tmp_path):
-    venv.create(tmp_path / "env", symlinks=True)
-    python = tmp_path / "env/bin/python"
     if setting == "lowest":
         # Only what pyproject.toml itself lists counts as direct, not what a wheel asks for.
         others = [
@@ -139,8 +178,7 @@ def test_the_server_runs_on_its_lowest_versions_and_beside_tritonclient(setting,
         ]
     else:
         others = ["tritonclient[grpc]"]
-    installed = uv_pip("install", f"{wheel}[cloud]", *others, python=python)
-    assert installed.returncode == 0, installed.stderr
+    python = install(tmp_path / "env", f"{wheel}[cloud]", *others) / "bin/python"
     if setting == "lowest":
         floors = re.findall(r'"((?:grpcio|protobuf)[\w-]*)>=([\d.]+)', (ROOT / "pyproject.toml").read_text())
         assert len(floors) == 4

@@ -50,7 +50,8 @@ def test_a_broken_link_is_noticed(tmp_path):
 
 def test_the_readme_leads_to_every_page_and_example():
     by_path = {page.path: page for page in PAGES.values()}
-    reached, waiting = set(), [ROOT / "README.md"]
+    # GitHub shows both of these by itself.
+    reached, waiting = set(), [ROOT / "README.md", ROOT / "CONTRIBUTING.md"]
     while waiting:
         if (path := waiting.pop()) not in reached and path in by_path:
             waiting += [target for _, target, _ in local_links(by_path[path])]
@@ -60,7 +61,9 @@ def test_the_readme_leads_to_every_page_and_example():
 
 @each_page
 def test_files_make_targets_and_extras_exist(page):
-    assert [name for name in mentioned(page, OUR_FILE) if not (ROOT / name).exists()] == []
+    # A block that starts with a file's name is for the reader to create.
+    files = mentioned(page, OUR_FILE) - mentioned(page, rf"\A# ({OUR_FILE})$")
+    assert [name for name in files if not (ROOT / name).exists()] == []
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     assert mentioned(page, r"^make ([a-z-]+)") <= set(targets)
     extras = {extra for listed in mentioned(page, r"\.\[([\w,-]+)\]") for extra in listed.split(",")}
