@@ -107,7 +107,7 @@ class Ledger:
             unseen=unseen,
             lost=lost,
         )
-        self.totals["live"]["most lost to one kill"] = max(self.totals["live"]["most lost to one kill"], lost)
+        self.totals["live"]["most lost at once"] = max(self.totals["live"]["most lost at once"], lost)
 
     def _file(self, episode):
         clip = episode["clip"]

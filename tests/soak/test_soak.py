@@ -12,6 +12,9 @@ from tests.programs import program
 from tests.soak import growth, plan
 from tests.soak.ledger import LOST_TO_A_KILL, Ledger
 
+# A run bounds each of its own waits, and one that is killed from outside leaves its namespaces behind.
+pytestmark = pytest.mark.timeout(3600)
+
 
 def soak(folder, minutes):
     """The evidence of a run that has passed."""
@@ -24,7 +27,6 @@ def soak(folder, minutes):
 
 
 @pytest.mark.soak
-@pytest.mark.timeout(3600)
 def test_twenty_minutes_of_random_faults(tmp_path):
     episodes = soak(tmp_path, 20)["episodes"]
     assert episodes[-1]["after"]["at"] - episodes[0]["before"]["at"] >= 20 * 60
