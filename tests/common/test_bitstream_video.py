@@ -94,6 +94,17 @@ def test_quality_catches_up_when_the_coarseness_falls(fall, frames):
     assert distortion(finer, decoded, 36) < 0.15
 
 
+@pytest.mark.parametrize("rise", [4, 8, 13])
+def test_what_leaves_a_block_is_wiped_out_however_coarse_the_block_becomes(rise):
+    stream, empty = Stream(), photo(SHAPES, 0)
+    occupied = [Plane(plane.coefficients.copy(), plane.coarseness) for plane in empty]
+    occupied[0].coefficients[:4, 1:3, 1:3] += 150
+    stream.send(with_coarseness(occupied, 1), 28)
+    for _ in range(3):
+        decoded = stream.send(with_coarseness(empty, 1 + rise), 28)
+    assert np.abs((decoded[0].coefficients - empty[0].coefficients)[:4, 1:3, 1:3]).mean() < 15
+
+
 def test_a_lasting_change_of_coarseness_by_one_comes_into_force():
     stream, scene = Stream(), photo(SHAPES, 0)
     for index in range(8):

@@ -115,6 +115,6 @@ def _steadied(sources: Sequence[Blocks], reference: Reference) -> tuple[list[Int
     averages, steadied = [], []
     for source, average, state in zip(sources, reference.average_coarseness, reference.planes, strict=True):
         averages.append(steadying.update_average(average, source.coarseness))
-        coarseness = steadying.steady_coarseness(averages[-1], state.coarseness)
+        coarseness = steadying.held_back(steadying.steady_coarseness(averages[-1], state.coarseness), average)
         steadied.append(Blocks(source.values, steadying.refined(coarseness, state.coarseness, state.rest)))
     return averages, steadied

@@ -30,6 +30,12 @@ def steady_coarseness(average: Integers, in_force: Integers) -> Integers:
     return np.where(moved, (average + _ONE // 2) >> _FRACTION_BITS, in_force)
 
 
+def held_back(coarseness: Integers, previous_average: Integers) -> Integers:
+    """A block grows coarse when an object leaves it. Under the coarse step, its traces could pass as
+    unchanged for ever, so the frame in which it leaves keeps nearly the old step."""
+    return np.minimum(coarseness, ((previous_average + _ONE // 2) >> _FRACTION_BITS) + 1)
+
+
 def refined(coarseness: Integers, in_force: Integers, rest: Integers) -> Integers:
     due = (rest == _REST_BEFORE_REFINEMENT + np.arange(len(rest)) % _TURNS) & (in_force >= coarseness)
     return np.where(due, np.maximum(coarseness - REFINEMENT, 0), coarseness)
