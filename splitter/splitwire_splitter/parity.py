@@ -31,10 +31,10 @@ def probe_pixels(spec: InputSpec) -> Array:
     """A seeded picture with structure at several scales, so that all of a detector responds."""
     random = np.random.default_rng(0)
     layers = [random.uniform(16, 240, (cells, cells, spec.channels)) for cells in (4, 16, 64)]
-    picture = np.mean(
-        [cv2.resize(layer, spec.fixed_size, interpolation=cv2.INTER_NEAREST) for layer in layers], 0
-    )
-    pixels: Array = np.atleast_3d(picture).astype(np.uint8)[None]
+    # Mixed while small: at the input's size, the floats would take 168 bytes a pixel.
+    mixed = np.mean([cv2.resize(layer, (64, 64), interpolation=cv2.INTER_NEAREST) for layer in layers], 0)
+    picture = cv2.resize(mixed.astype(np.uint8), spec.fixed_size, interpolation=cv2.INTER_NEAREST)
+    pixels: Array = np.atleast_3d(picture)[None]
     return pixels
 
 

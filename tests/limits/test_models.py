@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -15,6 +16,7 @@ from splitwire_common.limits import MIB
 from splitwire_common.progress import no_progress
 from splitwire_common.spec import InputSpec
 from splitwire_splitter.calibration.views import read_calibration_frames
+from splitwire_splitter.parity import probe_pixels
 from tests.fitted_support import with_fitted_route
 from tests.graphs import rewritten, save_model, save_spec, scene, split_raw, square_finder
 from tests.limits.capped import run_capped
@@ -57,6 +59,15 @@ def test_a_graph_that_fixes_a_larger_input_is_refused_too(tmp_path):
     text = "g (float[1,3,8,8193] x) => (float[] y) { a = Relu(x)  y = Neg(a) }"
     with pytest.raises(splitwire.SplitwireError, match="8192"):
         split_raw(save_model(tmp_path / "m.onnx", text), "a")
+
+
+def test_the_picture_that_checks_a_split_takes_no_more_memory_than_its_pixels():
+    tracemalloc.start()
+    try:
+        pixels = probe_pixels(InputSpec(size=(2048, 2048)))
+        assert tracemalloc.get_traced_memory()[1] < 2 * pixels.nbytes
+    finally:
+        tracemalloc.stop()
 
 
 def expanding_model(folder, shape):
