@@ -39,7 +39,7 @@ stubs: $(VENV)/.dev-installed
 	$(BIN)/python scripts/generate_stubs.py
 
 benchmark: $(VENV)/.dev-installed
-	$(BIN)/python benchmarks/split_overhead.py
+	$(BIN)/python -m benchmarks.split_overhead
 	$(BIN)/python -m benchmarks.large_model
 	$(BIN)/python -m benchmarks.fitted_codec
 	$(BIN)/python -m benchmarks.edge_daemon

@@ -27,8 +27,8 @@ from splitwire_common.runtimes.onnx_runtime import OnnxRuntime, open_session
 from splitwire_common.tensors import Array
 from splitwire_splitter.graph.pixel_input import scale_pixels
 from splitwire_splitter.prepare import ModelSource, prepare
+from tests.assets import ASSETS
 
-ASSETS = Path(os.environ.get("SPLITWIRE_ASSETS", Path(__file__).resolve().parents[2] / "shared"))
 ONE_THREAD = RuntimeOptions(threads=1)
 PARTS = {
     "the two nets": ("top", "bottom"),
