@@ -37,20 +37,37 @@ class TlsFiles:
     def read_checked(self) -> Pems:
         """Raises UsageError unless the files are whole, and the key is the certificate's."""
         pems = self.read()
-        try:
-            for path in (self.ca, self.certificate):
-                if path:
-                    _check_certificates(path)
-            if self.certificate and self.key:
-                _check_key(self.certificate, self.key)
-        except OSError as error:
-            raise UsageError(f"cannot read the TLS files: {error.strerror}") from error
+        if problems := self.problems():
+            raise UsageError(next(iter(problems.values())))
         # The ssl module takes only paths, so it may have checked other bytes than those that were read.
         if self.read() != pems:
             raise UsageError("the TLS files changed while they were read; try again")
-        if self.certificate and pems.certificate:
-            _check_key_type(self.certificate, pems.certificate)
+        if problem := self.problem_for_grpc():
+            raise UsageError(problem)
         return pems
+
+    def problems(self) -> dict[str, str]:
+        """What OpenSSL finds wrong with each file, by the name of its field."""
+        found = {}
+        for name, path in (("ca", self.ca), ("certificate", self.certificate), ("key", self.key)):
+            try:
+                _content(path)
+                if path and name != "key":
+                    _check_certificates(path)
+                elif path and self.certificate and "certificate" not in found:
+                    _check_key(self.certificate, path)
+            except (UsageError, OSError) as error:
+                found[name] = str(error)
+        return found
+
+    def problem_for_grpc(self) -> str | None:
+        """For files without other problems."""
+        pem = _content(self.certificate) or b""
+        first = re.search(rb"-----BEGIN CERTIFICATE-----([^-]+)-----END", pem)
+        for name, mark in _UNUSABLE_KEYS.items():
+            if first and mark in base64.b64decode(first[1]):
+                return f"{self.certificate} has {name} key, which gRPC cannot use. Use P-256, P-384 or RSA."
+        return None
 
 
 def _content(path: Path | None) -> bytes | None:
@@ -68,13 +85,6 @@ def _check_certificates(path: Path) -> None:
         raise UsageError(
             f"{path} holds no whole certificate. Give a PEM file, which has a line BEGIN CERTIFICATE."
         ) from error
-
-
-def _check_key_type(path: Path, pem: bytes) -> None:
-    first = re.search(rb"-----BEGIN CERTIFICATE-----([^-]+)-----END", pem)
-    for name, mark in _UNUSABLE_KEYS.items():
-        if first and mark in base64.b64decode(first[1]):
-            raise UsageError(f"{path} has {name} key, which gRPC cannot use. Use P-256, P-384 or RSA.")
 
 
 def _check_key(certificate: Path, key: Path) -> None:

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from urllib.parse import urlsplit
 
 from splitwire_common.errors import UsageError
+from splitwire_common.tls_files import TlsFiles
 from splitwire_common.wire.settings import is_loopback, split_address
 from splitwire_edge.daemon.config import (
     CameraConfig,
@@ -22,7 +23,6 @@ from splitwire_edge.daemon.config import (
     ZoneConfig,
 )
 from splitwire_edge.daemon.config_references import shown_path
-from splitwire_edge.daemon.config_tls import tls_problems
 from splitwire_edge.daemon.sources import check_source, is_live
 from splitwire_edge.routing.policy import RoutePolicy
 
@@ -63,6 +63,10 @@ def _repeats(draft: Draft, parts: str, key: str, same: Callable[[Any], Hashable]
 
 
 def _uplink(config: Draft) -> Problems:
+    # The sinks use OpenSSL, which takes more kinds of keys.
+    tls = config.values.get("tls")
+    if tls and (problem := TlsFiles(tls.ca, tls.certificate, tls.key).problem_for_grpc()):
+        yield "tls.certificate", problem
     if token := config.values.get("token"):
         if not _is_header_text(token.get_secret_value()):
             yield "token", _NO_HEADER_TEXT
@@ -143,7 +147,7 @@ def _tls(tls: Draft) -> Problems:
     for key, other in itertools.permutations(["certificate", "key"]):
         if tls.lacks(key) and not tls.lacks(other):
             yield key, f"it is missing; a client's {other} works only with its {key}, so name both files"
-    yield from tls_problems(*map(tls.values.get, ["ca", "certificate", "key"]))
+    yield from TlsFiles(*map(tls.values.get, ["ca", "certificate", "key"])).problems().items()
 
 
 def _jsonl(sink: Draft) -> Problems:

@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 import trustme
+from cryptography import x509
 from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from splitwire_edge.daemon.config import EventsConfig, TlsConfig
 from splitwire_edge.daemon.config_file import ConfigError, load_config
@@ -301,7 +303,14 @@ def pem_files(tmp_path):
     device, other = authority.issue_cert("device"), authority.issue_cert("other")
     key = serialization.load_pem_private_key(device.private_key_pem.bytes(), None)
     locked = serialization.BestAvailableEncryption(b"phrase")
+    old, edwards = x509.load_pem_x509_certificate(authority.cert_pem.bytes()), Ed25519PrivateKey.generate()
+    dates, pem = (old.not_valid_before_utc, old.not_valid_after_utc), serialization.Encoding.PEM
+    unsigned = x509.CertificateBuilder(old.subject, old.subject, edwards.public_key(), 1, *dates)
     files = {
+        "edwards.pem": unsigned.sign(edwards, None).public_bytes(pem),
+        "edwards.key": edwards.private_bytes(
+            pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+        ),
         "ca.pem": authority.cert_pem.bytes(),
         "cut.pem": authority.cert_pem.bytes()[:200],
         "ca.der": os.urandom(400),
@@ -331,13 +340,15 @@ def test_tls_files_are_found_beside_the_config(load, pem_files, tmp_path):
         ('ca = "cut.pem"', "tls.ca: /cut.pem holds no whole certificate"),
         ('certificate = "device.pem"', "tls.key: it is missing"),
         ('key = "device.key"', "tls.certificate: it is missing"),
-        ('certificate = "device.key", key = "device.pem"', "tls.key: /device.pem holds no private key"),
+        ('certificate = "device.key", key = "device.pem"', "tls.certificate: /device.key holds no whole"),
         (
             'certificate = "device.pem", key = "other.key"',
-            "tls.key: /other.key does not belong to /device.pem",
+            "tls.key: the key /other.key does not belong to the first certificate in /device.pem",
         ),
-        ('certificate = "device.pem", key = "cut.key"', "tls.key: /cut.key is damaged"),
-        ('certificate = "device.pem", key = "locked.key"', "tls.key: /locked.key has a passphrase"),
+        ('certificate = "device.pem", key = "cut.key"', "tls.key: /cut.key holds no whole private key"),
+        ('certificate = "device.pem", key = "locked.key"', "tls.key: the key /locked.key is encrypted"),
+        ('certificate = "device.pem", key = "gone.key"', "/gone.key"),
+        ('certificate = "edwards.pem", key = "edwards.key"', "tls.certificate: /edwards.pem has an Ed25519"),
     ],
 )
 def test_tls_files_are_tried(refusal, pem_files, table, expected):
