@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# A file's tests share their servers and bundles, so each file stays in one process.
+PARALLEL ?= -n 2 --dist loadfile
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 # Without cached bytecode, each process that the tests start would spend seconds compiling.
 unexport PYTHONDONTWRITEBYTECODE
@@ -13,10 +15,10 @@ demo: install
 	$(BIN)/splitwire demo
 
 test: $(VENV)/.dev-installed
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest $(PARALLEL) $(PYTEST_ARGS)
 
 test-slow: $(VENV)/.dev-installed
-	$(BIN)/pytest -m slow $(PYTEST_ARGS)
+	$(BIN)/pytest -m slow $(PARALLEL) $(PYTEST_ARGS)
 
 test-soak: $(VENV)/.dev-installed
 	$(BIN)/pytest -m soak -s $(PYTEST_ARGS)
