@@ -119,5 +119,6 @@ class _Detours:
             self._add("Reshape", f"{node.name}#piece{number}", {"shape": "(0, 0, 0, 1)"}, [piece])
             for number, piece in enumerate(self.follow(node.inputs))
         ]
-        joined = self._add("Concat", f"{node.name}#joined", node.attrs, inputs)
+        attrs = node.attrs | {"dim": str(int(node.attrs.get("dim", 1)) % 3)}
+        joined = self._add("Concat", f"{node.name}#joined", attrs, inputs)
         self._add("Reshape", node.name, {"shape": "(0, 0, 0)"}, [joined])

@@ -11,9 +11,11 @@ import pydantic
 
 from splitwire_cloud.mxnet_symbol import (
     CARRIERS,
+    DIVISORS,
     DTYPE,
     FOREIGN_OPS,
     INPUT,
+    MAX_OUTPUTS,
     OUTPUT,
     SHAPE,
     VARIABLE,
@@ -32,8 +34,8 @@ from splitwire_common.tensors import Array, TensorSpec, check_names, format_shap
 # An operator's numbers of inputs and outputs. Raises ValueError if it or an attribute is unknown.
 Arity: TypeAlias = Callable[[SymbolNode], tuple[int, int]]
 
-# Shape inference divides by these.
-_DIVISORS = ("num_group", "stride")
+# MXNet's own limit. Beyond it, its products of sizes wrap round, even to zero.
+_MAX_TENSOR_SIZE = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -122,14 +124,27 @@ def _check_structure(symbol: SymbolFile, arity: Arity) -> None:
         names.add(node.name)
         if node.op in FOREIGN_OPS:
             raise ValueError(f"node {node.name!r} is a {node.op}, which runs foreign code")
-        if any(size < 1 for key in _DIVISORS for size in parse_ints(node.attrs.get(key, ""))):
-            raise ValueError(f"node {node.name!r} has a stride or a number of groups below 1")
+        _check_numbers(node)
         input_count, output_count = (0, 1) if node.op == VARIABLE else arity(node)
         if len(node.inputs) != input_count:
             raise ValueError(f"node {node.name!r} has {len(node.inputs)} inputs; it needs {input_count}")
         check_entries(f"node {node.name!r}", node.inputs)
         output_counts.append(output_count)
     check_entries("an output", symbol.heads)
+
+
+def _check_numbers(node: SymbolNode) -> None:
+    """Those that MXNet would divide by, or allocate for, before it checks anything."""
+    for key in DIVISORS:
+        if min(parse_ints(node.attrs.get(key, "").replace("None", "")), default=1) < 1:
+            raise ValueError(f"node {node.name!r} has a {key} below 1")
+    for key, most in (("num_args", len(node.inputs)), ("num_outputs", MAX_OUTPUTS)):
+        if max(parse_ints(node.attrs.get(key, "")), default=0) > most:
+            raise ValueError(f"node {node.name!r} has a {key} above {most}")
+    if node.op == "Reshape":
+        sizes = parse_ints(node.attrs.get("shape", "").replace("None", ""))
+        if math.prod(abs(size) or 1 for size in sizes if not -4 <= size < 0) > _MAX_TENSOR_SIZE:
+            raise ValueError(f"node {node.name!r} reshapes to {format_shape(sizes)}, which is too large")
 
 
 def _match(nodes: Sequence[SymbolNode], role: str, specs: Sequence[TensorSpec]) -> list[TensorSpec]:

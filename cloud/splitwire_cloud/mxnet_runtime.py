@@ -15,6 +15,7 @@ from splitwire_cloud.mxnet_fusion import fuse_silu
 from splitwire_cloud.mxnet_gpu import gpu_context, load_mxnet_for_gpu
 from splitwire_cloud.mxnet_graph import damaged, read_graph
 from splitwire_cloud.mxnet_loader import arity, load_mxnet, reason, set_threads
+from splitwire_cloud.mxnet_shapes import check_inner_shapes
 from splitwire_cloud.mxnet_symbol import CARRIERS, SymbolFile
 from splitwire_cloud.mxnet_trial import agrees, has_steps, probed, trial_frame
 from splitwire_common.errors import InferenceError, RuntimeUnavailableError
@@ -90,6 +91,8 @@ class MxnetRuntime(Runtime):
                 needed = set(self._symbol.list_inputs())
                 self._inputs = {name: spec for name, spec in checked.inputs.items() if name in needed}
                 self._check_outputs()
+                given = {name: _shape(spec, 1) for name, spec in self._inputs.items()}
+                check_inner_shapes(mx, checked.symbol, given)
             except (mx.MXNetError, ValueError) as error:
                 raise damaged(reason(error)) from error
             try:

@@ -18,6 +18,13 @@ SHAPE, DTYPE, INPUT, OUTPUT = "__shape__", "__dtype__", "__input__", "__output__
 NATIVE = "__native__"
 # These run foreign code; the last two take its address as an attribute.
 FOREIGN_OPS = {"Custom", "_npi_Custom", "_Native", "_NDArray"}
+# MXNet divides by these without looking, whichever operator has them.
+DIVISORS = (
+    "block_size", "deformable_group", "dilate", "feature_stride", "group_size", "nsize", "num_args",
+    "num_deformable_group", "num_group", "num_groups", "num_outputs", "output_dim", "pooled_size", "stride",
+    "stride1", "stride2",
+)  # fmt: skip
+MAX_OUTPUTS = 4096
 DTYPE_CODES = {"float32": 0, "float64": 1, "float16": 2, "uint8": 3, "int32": 4, "int8": 5, "int64": 6}
 # The type that holds a tensor inside MXNet, whose CPU kernels lack bool and the 16-bit types.
 CARRIERS = {

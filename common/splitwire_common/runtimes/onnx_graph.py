@@ -18,7 +18,7 @@ def read_onnx_graph(net: Net, store: FileStore) -> onnx.ModelProto:
         model = onnx.ModelProto.FromString(bytes(store.read(graph.graph)))
         _check_interface(model.graph.input, net.inputs)
         _check_interface(model.graph.output, net.outputs)
-        locations = {tensor.name: _location(tensor) for tensor in _external(model)}
+        locations = {str(tensor.name): _location(tensor) for tensor in _external(model)}
         check_names(graph.weights, locations)
         if locations != graph.weights:
             raise TensorError("a weight lies in another file")
@@ -56,10 +56,13 @@ def _external(model: onnx.ModelProto) -> list[onnx.TensorProto]:
 
 
 def _check_interface(values: Iterable[onnx.ValueInfoProto], specs: Sequence[TensorSpec]) -> None:
-    types = {value.name: value.type.tensor_type for value in values}
+    # A name that is not UTF-8 comes as bytes.
+    types = {str(value.name): value.type.tensor_type for value in values}
     check_names(types, [spec.name for spec in specs])
     for spec in specs:
         found = types[spec.name]
+        if found.elem_type not in onnx.helper.get_all_tensor_dtypes():
+            raise TensorError(f"the graph has the unknown type {found.elem_type} for tensor {spec}")
         dtype = onnx.helper.tensor_dtype_to_np_dtype(found.elem_type).name
         # The batch axis is symbolic in the graph, and 1 in the manifest.
         shape = [size.dim_value if size.HasField("dim_value") else 1 for size in found.shape.dim]

@@ -7,6 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from splitwire_cloud.mxnet_loader import load_mxnet
+from splitwire_cloud.mxnet_symbol import DIVISORS, MAX_OUTPUTS
 from splitwire_common.errors import ModelError, RuntimeUnavailableError
 from splitwire_common.tensors import Array
 from splitwire_splitter.graph.builder import GraphBuilder, new_model
@@ -41,13 +42,6 @@ RULES = {
 }
 # They call back into the program that defined them, the last two through a raw address.
 _CALLBACKS = {"Custom", "_Native", "_NDArray"}
-# MXNet divides by these without looking, whichever operator has them.
-_DIVISORS = (
-    "block_size", "deformable_group", "dilate", "feature_stride", "group_size", "nsize", "num_args",
-    "num_deformable_group", "num_group", "num_groups", "num_outputs", "output_dim", "pooled_size", "stride",
-    "stride1", "stride2",
-)  # fmt: skip
-_MAX_OUTPUTS = 4096
 
 
 def check_symbol(symbol: Symbol) -> None:
@@ -72,11 +66,11 @@ def _check_node(node: Node) -> int | None:
     attributes = node.attributes
     # A global pooling has no use for its stride, and some converters write zeros there.
     unused = ["stride"] if attributes.flag("global_pool") else []
-    for key in (*_DIVISORS, *(["scale"] if node.op == "UpSampling" else [])):
+    for key in (*DIVISORS, *(["scale"] if node.op == "UpSampling" else [])):
         if key not in unused and min(attributes.integers(key, (1,))) < 1:
             raise attributes.invalid(key, "at least 1")
-    if attributes.integer("num_outputs", 1) > _MAX_OUTPUTS:
-        raise attributes.invalid("num_outputs", f"at most {_MAX_OUTPUTS}")
+    if attributes.integer("num_outputs", 1) > MAX_OUTPUTS:
+        raise attributes.invalid("num_outputs", f"at most {MAX_OUTPUTS}")
     if attributes.integer("num_args", 0) > len(node.inputs):
         raise InvalidNodeError(f"has {len(node.inputs)} inputs; expected {attributes.integer('num_args')}")
     if (rule := RULES.get(node.op)) is None:
