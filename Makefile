@@ -7,7 +7,7 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check 
 # Without cached bytecode, each process that the tests start would spend seconds compiling.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-slow test-soak test-every-cut test-transformers lint stubs benchmark
+.PHONY: install demo test test-slow test-soak fuzz test-every-cut test-transformers lint stubs benchmark
 
 install: $(VENV)/.installed
 
@@ -22,6 +22,9 @@ test-slow: $(VENV)/.dev-installed
 
 test-soak: $(VENV)/.dev-installed
 	$(BIN)/pytest -m soak -s $(PYTEST_ARGS)
+
+fuzz: $(VENV)/.dev-installed
+	SPLITWIRE_FUZZ=40 NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$(VENV)/numba-checked $(BIN)/pytest -s tests/fuzz $(PYTEST_ARGS)
 
 test-every-cut: $(VENV)/.dev-installed
 	$(BIN)/pytest -m every_cut $(PYTEST_ARGS)
@@ -43,6 +46,7 @@ stubs: $(VENV)/.dev-installed
 benchmark: $(VENV)/.dev-installed
 	$(BIN)/python -m benchmarks.split_overhead
 	$(BIN)/python -m benchmarks.large_model
+	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.fitted_codec
 	$(BIN)/python -m benchmarks.edge_daemon
 	$(BIN)/python -m benchmarks.fleet_server
