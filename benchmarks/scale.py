@@ -131,9 +131,10 @@ def main():
             for title, usual, unit, measure in _rows(cases):
                 if only not in title:
                     continue
-                # The first start also fills caches.
-                start_s = min(measure(0)[0] for _ in range(2))
-                (usual_s, usual_mb), (large_s, large_mb) = measure(usual), measure(10 * usual)
+                # A start can take longer than the usual work, so both run several times, in turn.
+                runs = [(measure(0)[0], *measure(usual)) for _ in range(1 if unit == "cameras" else 5)]
+                start_s, usual_s, usual_mb = np.median(runs, axis=0)
+                large_s, large_mb = measure(10 * usual)
                 usual_s, large_s = usual_s - start_s, large_s - start_s
                 times = (f"{usual_s:.2f}", f"{large_s:.2f}", f"{large_s / usual_s:.1f}")
                 memory = (f"{usual_mb:.0f}", f"{large_mb:.0f}", f"{large_mb / usual_mb:.1f}")
