@@ -128,6 +128,7 @@ def record_upkeep(channel, token, digest):
 def make_recording(work, out, bundles, digest):
     token = add_token(out / "tokens", "gate")
     (out / "tokens").chmod(0o644)
+    (out / ".tokens.lock").unlink()
     with server(*bundles, security=SecurityConfig(tokens=out / "tokens")) as at, raw_channel(at) as channel:
         calls = record_programs(channel, token, work / "cache")
         calls["upkeep"] = record_upkeep(channel, token, digest)

@@ -82,6 +82,11 @@ class Database:
                     raise
                 count = count * 2 or 1
 
+    def try_writing(self) -> None:
+        """Changes nothing. Raises sqlite3.Error if the file takes no writes."""
+        with self.transaction():
+            self.connection.execute(f"PRAGMA user_version = {self._version}")
+
     def shrink(self, evict: Callable[[int], Sequence[T]]) -> list[T]:
         """Brings a file from before a lower bound down to it."""
         evicted: list[T] = []

@@ -187,7 +187,11 @@ class ModelKeeper:
                 raise
             except SplitwireError as error:
                 is_disk_full = getattr(error.__cause__, "errno", None) == errno.ENOSPC
-                needed_bytes = size_bytes if is_disk_full else math.inf
+                # With bytes to spare, it lacks something else, and each try would cost a download.
+                lacks_bytes = (
+                    is_disk_full and await asyncio.to_thread(self._store.files.free_bytes) < size_bytes
+                )
+                needed_bytes = size_bytes if lacks_bytes else math.inf
                 self._unloadable = _Unloadable(version.digest, time.monotonic() + _RELOAD_S, needed_bytes)
                 raise BundleError(f"version {version.digest[:12]} cannot run: {error}") from error
             self._switch_to(model, f"from {session.address}")

@@ -162,7 +162,7 @@ class Spool:
     async def _recheck(self) -> None:
         if self._problem and time.monotonic() > self._checked_at + _RECHECK_S:
             self._checked_at = time.monotonic()
-            if await self._call(self._file.has_room_on_disk, False):
+            if await self._call(self._file.can_grow, False):
                 self._problem = ""
                 self._changes.notify()
 

@@ -98,7 +98,8 @@ class SpoolFile:
         """After the bound was lowered. Gives the camera of each evicted frame."""
         return self._uncount(self.database.shrink(self._evict))
 
-    def has_room_on_disk(self) -> bool:
+    def can_grow(self) -> bool:
+        self.database.try_writing()
         return self.database.leave_free(_FREE_SHARE, _FREE_BYTES)
 
     def add(self, frames: Sequence[SpooledFrame], *, evicting: bool) -> list[str]:

@@ -76,3 +76,21 @@ def test_the_spools_problem_ends_when_there_is_room_though_nothing_more_is_spool
         await storing
 
     asyncio.run(outage())
+
+
+def test_a_spool_that_takes_no_writes_keeps_its_problem_though_its_disk_has_room(tmp_path, monkeypatch):
+    monkeypatch.setattr(spool_module, "_RECHECK_S", 0.05)
+
+    async def outage():
+        changes = Changes()
+        spool = spool_module.Spool(tmp_path / "spool.sqlite", 10**8, changes, lambda camera: None)
+        (connection := spool._file.database.connection).execute("PRAGMA query_only = 1")
+        storing = asyncio.create_task(spool.run())
+        assert not await spool.add(frame(0))
+        assert not await changes.until(lambda: spool.has_room_for_files, 1.2)
+        await spool._stage.run(connection.execute, "PRAGMA query_only = 0")
+        assert await changes.until(lambda: spool.has_room_for_files, 10)
+        spool.close()
+        await storing
+
+    asyncio.run(outage())
