@@ -1,6 +1,5 @@
 """The server's counters and histograms. No label takes its value from a client."""
 
-import functools
 from collections.abc import Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
@@ -31,18 +30,15 @@ class Metrics:
         def histogram(name: str, text: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
             return Histogram(f"splitwire_{name}", text, labels, registry=registry, buckets=buckets)
 
-        frames = counter("frames", "Frames and pictures, by how they ended.", "model", "outcome")
+        self._frames = counter("frames", "Frames and pictures, by how they ended.", "model", "outcome")
         self.received = counter("received_bytes", "Bytes of frames and pictures.", "model")
         self.sent = counter("sent_bytes", "Bytes of results on streams.", "model")
         self.downloaded = counter("downloaded_bytes", "Bytes of manifests and files.", "model")
         self._busy = counter("worker_busy_seconds", "Time that all workers together have spent on batches.")
         self.worker_restarts = counter("worker_restarts", "Workers that had to be replaced.", "reason")
         self.streams_refused = counter("streams_refused", "Streams that found no place.", "reason")
-        stages = histogram("stage_seconds", "A frame's time in each stage.", _SECONDS, "model", "stage")
-        batches = histogram("batch_frames", "Frames in a batch.", (1, 2, 4, 8, 16, 32, 64), "model")
-        # Finding a series costs more than counting in it, and each frame waits for seven.
-        self._frames = functools.cache(frames.labels)
-        self._stages, self._batches = functools.cache(stages.labels), functools.cache(batches.labels)
+        self._stages = histogram("stage_seconds", "A frame's time in each stage.", _SECONDS, "model", "stage")
+        self._batches = histogram("batch_frames", "Frames in a batch.", (1, 2, 4, 8, 16, 32, 64), "model")
         # A series that starts above 0 shows no increase, and so raises no alert.
         for reason in ("crash", "hang"):
             self.worker_restarts.labels(reason)
@@ -51,21 +47,20 @@ class Metrics:
 
     def announce(self, model: str) -> None:
         for outcome in (*_OUTCOMES.values(), "abandoned"):
-            self._frames(model, outcome)
-        for metric in (self.received, self.sent, self.downloaded):
+            self._frames.labels(model, outcome)
+        for metric in (self.received, self.sent, self.downloaded, self._batches):
             metric.labels(model)
-        self._batches(model)
 
     def frame(self, model: str, code: pb.FrameError.Code, timings_ms: Mapping[str, float]) -> None:
-        self._frames(model, _OUTCOMES[code]).inc()
+        self._frames.labels(model, _OUTCOMES[code]).inc()
         # Refusals take no time, and would hide how long the others wait.
         if not code:
             for stage, ms in timings_ms.items():
-                self._stages(model, stage).observe(ms / 1000)
+                self._stages.labels(model, stage).observe(ms / 1000)
 
     def abandoned(self, model: str) -> None:
-        self._frames(model, "abandoned").inc()
+        self._frames.labels(model, "abandoned").inc()
 
     def batch(self, model: str, frames: int, seconds: float) -> None:
-        self._batches(model).observe(frames)
+        self._batches.labels(model).observe(frames)
         self._busy.inc(seconds)

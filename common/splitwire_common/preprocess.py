@@ -40,7 +40,7 @@ class Placement:
         source = np.array([self.source_width, self.source_height] * 2, np.float32)
         scale = source / np.array([self.width, self.height] * 2, np.float32)
         offset = np.array([self.left, self.top] * 2, np.float32)
-        mapped: Array = np.minimum(np.maximum((boxes_xyxy - offset) * scale, 0), source)
+        mapped: Array = np.clip((boxes_xyxy - offset) * scale, 0, source)
         return mapped
 
     def points_to_source(self, points_xy: Array) -> Array:

@@ -37,7 +37,7 @@ class LargeStackExecutor(ThreadPoolExecutor):
     """A pool starts its threads when work is submitted, not when it is made."""
 
     def submit(self, work: Callable[P, T], /, *arguments: P.args, **keywords: P.kwargs) -> Future[T]:
-        with large_stacks() if len(self._threads) < self._max_workers else contextlib.nullcontext():
+        with large_stacks():
             return super().submit(work, *arguments, **keywords)
 
 

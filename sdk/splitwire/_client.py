@@ -132,8 +132,7 @@ class Client(BaseClient):
         level: int | None = None,
         chain: Chain | None = None,
     ) -> Future[Detections]:
-        _loop.check_not_forked()
-        pipeline = self._connection.ready_pipeline or wait(self._start_pipeline())
+        pipeline = wait(self._start_pipeline())
         frame = pipeline.routes.prepare(image, order, self._level_or_own(level))
         return _loop.submit(pipeline.detect(frame, thresholds.min_score, thresholds.nms_iou, chain))
 
