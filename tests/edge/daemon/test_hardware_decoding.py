@@ -35,6 +35,9 @@ def test_a_file_gives_all_its_frames(encoder, tmp_path):
         for picture in pictures:
             video.mux(track.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))
         video.mux(track.encode(None))
+    with av.open(path) as video:
+        pictures = [frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)]
+    assert len(pictures) == 30
     for decoding in ("none", "auto", *(["cuda"] if encoder != "ffv1" else [])):
         frames = RecordedSource(CameraConfig(name="a", source=path, hardware_decoding=decoding)).frames()
         errors = [
