@@ -15,7 +15,7 @@ from splitwire_cloud.mxnet_fusion import fuse_silu
 from splitwire_cloud.mxnet_gpu import gpu_context, load_mxnet_for_gpu
 from splitwire_cloud.mxnet_graph import damaged, read_graph
 from splitwire_cloud.mxnet_loader import arity, load_mxnet, reason, set_threads
-from splitwire_cloud.mxnet_shapes import check_inner_shapes
+from splitwire_cloud.mxnet_shapes import check_inner_shapes, infer_shapes
 from splitwire_cloud.mxnet_symbol import CARRIERS, SymbolFile
 from splitwire_cloud.mxnet_trial import agrees, has_steps, probed, trial_frame
 from splitwire_common.errors import InferenceError, RuntimeUnavailableError
@@ -91,8 +91,7 @@ class MxnetRuntime(Runtime):
                 needed = set(self._symbol.list_inputs())
                 self._inputs = {name: spec for name, spec in checked.inputs.items() if name in needed}
                 self._check_outputs()
-                given = {name: _shape(spec, 1) for name, spec in self._inputs.items()}
-                check_inner_shapes(mx, checked.symbol, given)
+                check_inner_shapes(mx, checked.symbol, self._input_shapes)
             except (mx.MXNetError, ValueError) as error:
                 raise damaged(reason(error)) from error
             try:
@@ -148,9 +147,12 @@ class MxnetRuntime(Runtime):
             for spec, array in zip(self._outputs, results, strict=True)
         }
 
+    @property
+    def _input_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: _shape(spec, 1) for name, spec in self._inputs.items()}
+
     def _check_outputs(self) -> None:
-        given = {name: _shape(spec, 1) for name, spec in self._inputs.items()}
-        shapes = self._symbol.infer_shape_partial(**given)[1]
+        shapes = self._symbol.infer_shape_partial(**self._input_shapes)[1]
         types = self._symbol.infer_type_partial()[1]
         for spec, shape, dtype in zip(self._outputs, shapes, types, strict=True):
             if shape != _shape(spec, 1) or np.dtype(dtype) != CARRIERS[spec.dtype]:
@@ -188,12 +190,8 @@ class MxnetRuntime(Runtime):
 
     def _rewrite(self, plain: SymbolFile) -> SymbolFile:
         """The symbol in its fastest form, whose weights it adds."""
-        shapes = []
-        if operands := concat_operands(plain):
-            probe = self._mx.sym.load_json(SymbolFile(nodes=plain.nodes, heads=operands).to_json())
-            given = {name: _shape(spec, 1) for name, spec in self._inputs.items()}
-            shapes = probe.infer_shape_partial(**{n: given[n] for n in probe.list_inputs() if n in given})[1]
-        symbol, slices = take_detours(fuse_silu(plain), dict(zip(operands, shapes, strict=True)))
+        shapes = infer_shapes(self._mx, plain, concat_operands(plain), self._input_shapes)
+        symbol, slices = take_detours(fuse_silu(plain), shapes)
         for name, piece in slices.items():
             self._weights[name] = self._weights[piece.weight].slice_axis(1, piece.begin, piece.end)
         return symbol

@@ -18,13 +18,13 @@ def check_inner_shapes(mx: Any, symbol: SymbolFile, given: Mapping[str, Shape]) 
         if index in live:
             entries.update(dict.fromkeys(node.inputs))
             live.update(source for source, _, _ in node.inputs)
-    shapes = _inferred(mx, symbol, list(entries), given)
+    shapes = infer_shapes(mx, symbol, list(entries), given)
     for (index, _, _), shape in sorted(shapes.items()):
         node = symbol.nodes[index]
         if not shape or min(shape) < 1:
             raise ValueError(f"node {node.name!r} gives no values, or a shape that MXNet cannot tell")
         # Some operators overwrite the shapes of their inputs with those that they wish for.
-        before = _inferred(mx, symbol, node.inputs, given) if NATIVE in node.attrs and node.inputs else shapes
+        before = infer_shapes(mx, symbol, node.inputs, given) if NATIVE in node.attrs else shapes
         operands = [before[entry] for entry in node.inputs]
         if operands != [shapes[entry] for entry in node.inputs] or not _fits(node, operands, shape):
             raise ValueError(
@@ -33,9 +33,11 @@ def check_inner_shapes(mx: Any, symbol: SymbolFile, given: Mapping[str, Shape]) 
             )
 
 
-def _inferred(
+def infer_shapes(
     mx: Any, symbol: SymbolFile, entries: list[Entry], given: Mapping[str, Shape]
 ) -> dict[Entry, Shape]:
+    if not entries:
+        return {}
     probe = mx.sym.load_json(SymbolFile(nodes=symbol.nodes, heads=entries).to_json())
     needed = {name: given[name] for name in probe.list_inputs() if name in given}
     return dict(zip(entries, probe.infer_shape_partial(**needed)[1], strict=True))
